@@ -1,0 +1,1 @@
+"""Times generated files beside their peers and the GPU's limits."""

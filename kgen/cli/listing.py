@@ -1,0 +1,36 @@
+"""`kgen list`"""
+
+from typing import Any
+
+import click
+
+from kgen import families, fields
+from kgen.cli import common
+from kgen.family import Family
+
+
+@click.command("list")
+@click.argument("family", required=False)
+def list_families(family: str | None) -> None:
+    """Show the families, or one family's parameters and tiles."""
+    if family is not None:
+        return _describe(families.find(family))
+    table = common.table("family", "computes")
+    for each in families.built_in().values():
+        table.add_row(each.name, each.summary)
+    common.console().print(table)
+
+
+def _describe(family: Family[Any]) -> None:
+    console = common.console()
+    console.print(f"{family.name}: {family.summary}\n")
+    parameters = common.table("parameter", "default", "values", "meaning")
+    for name, field in fields.fields_of(family.parameters_type).items():
+        parameters.add_row(name, field.default_text, field.accepts, field.help)
+    console.print(parameters, "")
+
+    tiles = common.table("tile field", "values", "meaning")
+    tile_fields = (fields.fields_of(tile_type).items() for tile_type in family.tile_types)
+    for row in dict.fromkeys((name, f.accepts, f.help) for each in tile_fields for name, f in each):
+        tiles.add_row(*row)
+    console.print(tiles)

@@ -1,0 +1,125 @@
+"""`kgen render`, with one subcommand for each family."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kgen import families, fields, manifest, output, project, spec, tunings
+from kgen.cli import common
+from kgen.errors import KgenError, quote
+from kgen.family import Family
+from kgen.render import Rendered, render_all
+
+
+class _FamilyCommands(click.Group):
+    def list_commands(self, context: click.Context) -> list[str]:
+        return list(families.built_in())
+
+    def get_command(self, context: click.Context, name: str) -> click.Command:
+        return _family_command(families.find(name))
+
+
+@click.group(cls=_FamilyCommands, invoke_without_command=True, subcommand_metavar="[FAMILY ...]")
+@common.manifest_option
+@click.option("--check", is_flag=True, help="Write nothing; exit 1 if any file is out of date.")
+@click.option("--prune", is_flag=True, help="Delete generated files that the manifest lacks.")
+@click.pass_context
+def render(context: click.Context, manifest_path: Path | None, check: bool, prune: bool) -> None:
+    """Write every kernel in the manifest, or one kernel of FAMILY."""
+    if check and prune:
+        raise KgenError("--check writes nothing, so it cannot go with --prune")
+    if context.invoked_subcommand is not None:
+        if check or prune:
+            raise KgenError("--check and --prune apply to a whole manifest, not to one kernel")
+        return
+    settings = manifest.load(manifest_path)
+    project.require_manifest(settings)
+    rendered = render_all(settings.specs, tunings.read(settings.tunings))
+    _warn_if_stale(rendered)
+    folder = Path(common.shown(settings.out))
+    if check:
+        _check(folder, rendered)
+    else:
+        _write(folder, rendered, prune)
+
+
+def _check(folder: Path, rendered: Rendered) -> None:
+    differences = list(output.differences(folder, rendered.texts))
+    if differences:
+        click.echo("\n".join([*differences, "Run `kgen render --prune` to mend this."]))
+        raise SystemExit(1)
+    click.echo(f"{len(rendered.texts)} up to date")
+
+
+def _write(folder: Path, rendered: Rendered, prune: bool) -> None:
+    written = output.write(folder, rendered.texts)
+    for path in written:
+        click.echo(f"wrote {path}")
+    for path in output.orphans(folder, rendered.texts):
+        if prune:
+            output.remove(path)
+            click.echo(f"removed {path}")
+        else:
+            common.warn(f"{path} is not in the manifest; --prune would delete it")
+    click.echo(f"{len(written)} written, {len(rendered.texts) - len(written)} up to date")
+
+
+def _warn_if_stale(rendered: Rendered) -> None:
+    for name in rendered.stale:
+        common.warn(f"{name} was tuned on an older template; `kgen tune {name}` renews its tiles")
+
+
+def _family_command(family: Family[Any]) -> click.Command:
+    @click.command(family.name, help=family.summary, params=_parameter_options(family))
+    @click.option("--tile", multiple=True, metavar="FIELD=VALUE,...", help="Pin tile fields.")
+    @click.option("--target", multiple=True, metavar="GPU", help="May be repeated. [default: h100]")
+    @click.option("--name", help="Of the file and the module.")
+    @click.option("--out", type=click.Path(path_type=Path, file_okay=False), help="The folder.")
+    @common.manifest_option
+    @click.pass_context
+    def command(
+        context: click.Context,
+        /,
+        tile: tuple[str, ...],
+        target: tuple[str, ...],
+        out: Path | None,
+        manifest_path: Path | None,
+        **options: object,
+    ) -> None:
+        assert context.parent is not None
+        settings = manifest.load(manifest_path or context.parent.params["manifest_path"])
+        entry = {key: value for key, value in options.items() if value is not None}
+        entry |= {"family": family.name, "tile": _parse_pins(tile)}
+        kernel = spec.parse(entry, ",".join(target) or settings.targets)
+        rendered = render_all([kernel], tunings.read(settings.tunings))
+        _warn_if_stale(rendered)
+        output.write(out or settings.out, rendered.texts)
+        click.echo(common.shown((out or settings.out) / kernel.file_name))
+
+    return command
+
+
+def _parameter_options(family: Family[Any]) -> list[click.Parameter]:
+    """Values stay text here, so that options and manifests go through the same parser."""
+    options: list[click.Parameter] = []
+    for name, field in fields.fields_of(family.parameters_type).items():
+        option = name.replace("_", "-")
+        if field.is_flag:
+            spelling = f"--{option}/--no-{option}"
+            options.append(click.Option([spelling], default=None, help=field.help))
+        else:
+            default = "" if field.default is fields.REQUIRED else "default: "
+            text = f"{field.help} [{field.accepts}; {default}{field.default_text}]"
+            options.append(click.Option([f"--{option}"], metavar="VALUE", help=text))
+    return options
+
+
+def _parse_pins(options: tuple[str, ...]) -> dict[str, str]:
+    pins = {}
+    for pair in (pair for option in options for pair in option.split(",")):
+        name, equals, value = pair.partition("=")
+        if not equals or name in pins:
+            raise KgenError(f"tile: needs FIELD=VALUE, once for each field, got {quote(pair)}")
+        pins[name] = value
+    return pins

@@ -1,0 +1,104 @@
+"""`kgen verify`"""
+
+import dataclasses
+import shlex
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from kgen import project
+from kgen.cli import common
+from kgen.errors import KgenError
+from kgen.verify.job import Options
+from kgen.verify.report import Check, Report
+from kgen.verify.verifier import Verifier
+
+
+@click.command()
+@common.names_argument
+@common.manifest_option
+@common.json_option
+@click.option("--thorough", is_flag=True, help="On a GPU, also run the costly checks.")
+@click.option("--seed", type=int, default=0, show_default=True, help="Of the inputs.")
+@click.option("--case", "only", metavar="NAME", help="Run only the check of this name.")
+@click.option("--no-gpu", is_flag=True, help="Interpret and compile even if there is a GPU.")
+@common.timeout_option
+def verify(
+    names: tuple[str, ...],
+    manifest_path: Path | None,
+    as_json: bool,
+    thorough: bool,
+    seed: int,
+    only: str | None,
+    no_gpu: bool,
+    timeout: float,
+) -> None:
+    """Check the generated files on disk against torch."""
+    kernels = project.select_on_disk(manifest_path, names)
+    options, reports = Options(seed, thorough, only), []
+    with Verifier(timeout, use_gpu=not no_gpu) as verifier:
+        for kernel in kernels:
+            with common.status() as show:
+                report = verifier.verify(kernel, options, show)
+            if only and not any(c.name == only or c.status == "failed" for c in report.checks):
+                raise KgenError(f"{common.shown(kernel.path)} has no check named {only!r}")
+            reports.append(report)
+            if not as_json:
+                click.echo("\n".join(_describe(report, options)))
+
+    failed = sum(not report.passed for report in reports)
+    if as_json:
+        gpu = verifier.gpu and dataclasses.asdict(verifier.gpu)
+        common.print_json(passed=not failed, gpu=gpu, seed=seed, files=list(map(_record, reports)))
+    else:
+        click.echo(f"{len(reports) - failed} passed, {failed} failed")
+    raise SystemExit(1 if failed else 0)
+
+
+def _record(report: Report) -> dict[str, object]:
+    return {
+        "path": common.shown(report.path),
+        "passed": report.passed,
+        "proved": report.proved,
+        "checks": list(map(dataclasses.asdict, report.checks)),
+    }
+
+
+def _describe(report: Report, options: Options) -> Iterator[str]:
+    verdict = click.style("PASS", fg="green") if report.passed else click.style("FAIL", fg="red")
+    yield f"{verdict} {common.shown(report.path)}"
+
+    passed: dict[tuple[str, str], list[Check]] = {}
+    skipped: dict[str, dict[str, None]] = {}
+    for check in report.checks:
+        if check.status == "passed":
+            passed.setdefault((check.method, _where(check)), []).append(check)
+        elif check.status == "not run":
+            skipped.setdefault(check.detail, {})[check.name] = None
+    for (method, where), checks in passed.items():
+        yield f"  {method:<12}{where}: {len(checks)} passed{_resources(checks)}"
+    for reason, names in skipped.items():
+        line = f"{reason}: {'; '.join(names)}"
+        yield from textwrap.wrap(
+            line, 100, initial_indent="  not run     ", subsequent_indent=" " * 14
+        )
+
+    for check in report.failures:
+        command = ["kgen", "verify", common.shown(report.path), "--case", check.name]
+        command += ["--seed", str(options.seed), *["--thorough"] * options.thorough]
+        yield f"  {'failed':<12}{check.name} ({check.method}, {_where(check)}): {check.detail}"
+        yield f"  {'':<12}repeat with: {shlex.join(command)}"
+
+
+def _where(check: Check) -> str:
+    return f"{check.tiles} tiles" + (f" on {check.architecture}" if check.architecture else "")
+
+
+def _resources(checks: list[Check]) -> str:
+    needs = [dataclasses.astuple(check.resources) for check in checks if check.resources]
+    if not needs:
+        return ""
+    shared, registers, spilled = map(max, zip(*needs, strict=True))
+    return f"; {shared:,} B shared memory, {registers} registers, {spilled} B spilled"

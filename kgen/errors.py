@@ -1,0 +1,44 @@
+"""The one error that users see, and helpers that make its message precise."""
+
+import difflib
+import reprlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class KgenError(ValueError):
+    """A mistake in the user's input, described in one line."""
+
+
+@contextmanager
+def within(place: object) -> Iterator[None]:
+    """Prefix any KgenError with the place where it arose."""
+    try:
+        yield
+    except KgenError as error:
+        raise KgenError(f"{place}: {error}") from None
+
+
+def quote(value: object) -> str:
+    """A user's value on one short line, however long or odd it is."""
+    shortener = reprlib.Repr()
+    shortener.maxstring = shortener.maxother = 80
+    return shortener.repr(value)
+
+
+def unknown(kind: str, value: object, valid: Iterable[str]) -> KgenError:
+    """An error for a name that is not among `valid`, with the nearest spelling."""
+    names = list(valid)
+    nearest = difflib.get_close_matches(str(value).lower()[:100], names, n=1)
+    if nearest:
+        hint = f"did you mean {nearest[0]!r}?"
+    else:
+        hint = f"choose from {', '.join(names[:16]) or 'nothing'}{', ...' * (len(names) > 16)}"
+    return KgenError(f"unknown {kind} {quote(value)}; {hint}")
+
+
+def describe(error: BaseException) -> str:
+    """Someone else's exception on one line, by its root cause."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{type(error).__name__}: {' '.join(str(error).split())[-400:]}"

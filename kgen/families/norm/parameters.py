@@ -1,0 +1,90 @@
+"""What a norm computes."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from kgen import fields
+from kgen.dtypes import DType
+from kgen.errors import KgenError
+from kgen.family import coerce_field
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormParameters:
+    hidden_size: int = fields.integer("Elements in a row.", 1, 2**20)
+    dtype: DType = fields.dtype("Of the input.", DType.BFLOAT16)
+    weight_dtype: DType = fields.dtype("Of the weight and any bias.", fields.same_as("dtype"))
+    out_dtype: DType = fields.dtype("Of the output.", fields.same_as("dtype"))
+    eps: float = fields.real("Added under the square root.", 0, 1, 1e-5, affects_speed=False)
+    coerce: bool = coerce_field()
+
+    fused: ClassVar[bool] = False
+    centred: ClassVar[bool] = False
+
+    @property
+    def offset(self) -> float:
+        return 0.0
+
+    @property
+    def rounds_early(self) -> bool:
+        return False
+
+    @property
+    def in_place(self) -> bool:
+        return False
+
+    @property
+    def returns_sum(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerNormParameters(NormParameters):
+    centred = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class RmsNormParameters(NormParameters):
+    weight_offset: int = fields.integer(
+        "Added to the weight in float32; Gemma has 1.", 0, 1, 0, affects_speed=False
+    )
+    rounding: str = fields.choice(
+        "float32 rounds once, at the end. llama also rounds the sum and the normalized value.",
+        "float32",
+        "llama",
+        affects_speed=False,
+    )
+
+    @property
+    def offset(self) -> float:
+        return float(self.weight_offset)
+
+    @property
+    def rounds_early(self) -> bool:
+        return self.rounding == "llama" and self.dtype != DType.FLOAT32
+
+
+@dataclass(frozen=True, kw_only=True)
+class FusedAddRmsNormParameters(RmsNormParameters):
+    residual: str = fields.choice(
+        "What becomes of the sum: dropped, returned as well, or written over the residual.",
+        "discard",
+        "return",
+        "inplace",
+    )
+
+    fused = True
+
+    def __post_init__(self) -> None:
+        if self.in_place and self.out_dtype != self.dtype:
+            raise KgenError(f"out_dtype: residual = inplace needs it to be {self.dtype}")
+        if self.in_place and self.coerce:
+            raise KgenError("coerce: residual = inplace cannot write into a converted copy")
+
+    @property
+    def in_place(self) -> bool:
+        return self.residual == "inplace"
+
+    @property
+    def returns_sum(self) -> bool:
+        return self.residual == "return"

@@ -1,0 +1,65 @@
+"""The Jinja environment, and the helpers that keep its output formatted."""
+
+import functools
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from kgen import files
+from kgen.family import Family
+
+LINE_LENGTH = 100
+
+# A wheel holds the templates inside the package, and a checkout beside it.
+_PACKAGE = Path(__file__).parent
+FOLDER = next(p for p in (_PACKAGE / "templates", _PACKAGE.parent / "templates") if p.is_dir())
+
+
+@functools.cache
+def environment() -> jinja2.Environment:
+    result = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(FOLDER),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+    )
+    result.globals["listing"] = listing
+    result.filters |= {"suffixed": suffixed, "literal": literal}
+    return result
+
+
+@functools.cache
+def kernel_hash(family: Family[Any]) -> str:
+    """Changes whenever an edit to the templates could change which tile is fastest."""
+    text = "".join(files.read_text(FOLDER / name) for name in family.kernel_templates)
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def listing(opening: str, items: Iterable[str], closing: str = ")", indent: int = 0) -> str:
+    """A call or signature whose length depends on the spec, broken where ruff would break it.
+
+    `indent` is the column that `opening` starts in. Empty items are left out, so that a template
+    can write `"bias" if bias` in the list.
+    """
+    present = [item for item in items if item]
+    joined, margin = ", ".join(present), " " * indent
+    if indent + len(opening + joined + closing) <= LINE_LENGTH:
+        return opening + joined + closing
+    if indent + 4 + len(joined) <= LINE_LENGTH and len(present) > 1 and opening[-1] == "(":
+        return f"{opening}\n{margin}    {joined}\n{margin}{closing}"
+    lines = "".join(f"{margin}    {item},\n" for item in present)
+    return f"{opening}\n{lines}{margin}{closing}"
+
+
+def suffixed(names: Iterable[str], suffix: str) -> list[str]:
+    return [name + suffix for name in names]
+
+
+def literal(number: float) -> str:
+    """A float as a person would write it: `1e-5`, not `1e-05`."""
+    return repr(number).replace("e-0", "e-").replace("e+", "e")

@@ -1,0 +1,1 @@
+"""Searches for the fastest tiles on this GPU."""

@@ -1,0 +1,55 @@
+"""The search for one bucket's tile: what a worker is asked, and what it answers."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kgen.family import Bucket
+from kgen.spec import Spec
+from kgen.targets import Target
+from kgen.tiles import Tables
+
+
+@dataclass(frozen=True)
+class Job:
+    spec: Spec
+    tables: Tables  # the tiles that the other stages keep meanwhile
+    target: Target
+    stage: str
+    bucket: Bucket
+    candidates: Sequence[Any]
+    compile_in_parallel: bool = True
+
+
+@dataclass(frozen=True)
+class Trying:
+    """Sent before a candidate runs, so that a crash can be blamed on it. None is no single one."""
+
+    tile: Any | None
+
+
+@dataclass(frozen=True)
+class Dropped:
+    tile: Any
+    reason: str
+
+
+@dataclass(frozen=True)
+class Timed:
+    tile: Any
+    times_us: tuple[float, ...]  # one for each of the bucket's sizes
+
+
+@dataclass(frozen=True)
+class Won(Timed):
+    pass
+
+
+Event = Trying | Dropped | Timed
+
+
+def perform(job: Job) -> Iterator[Event]:
+    """Runs in the worker. The parent can name this function without importing torch."""
+    from kgen.tune.search import Search
+
+    yield from Search(job).run()

@@ -1,0 +1,110 @@
+"""Tunes a kernel bucket by bucket, saving each winner at once and outliving bad candidates."""
+
+import dataclasses
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kgen import fields, output, render, templating, tiles, tunings
+from kgen.errors import KgenError
+from kgen.family import Bucket, Stage
+from kgen.gpu import Gpu
+from kgen.project import Kernel
+from kgen.spec import Spec
+from kgen.targets import Target
+from kgen.tune.job import Dropped, Event, Job, Trying, Won, perform
+from kgen.worker import Worker, WorkerDiedError
+
+
+class TuningFailedError(RuntimeError):
+    pass
+
+
+@dataclass(frozen=True)
+class Searching:
+    """Sent as the search of a bucket begins."""
+
+    stage: str
+    bucket: Bucket
+    candidates: int
+
+
+def target_for(spec: Spec, gpu: Gpu) -> Target:
+    if gpu.target is None:
+        raise KgenError(f"{gpu.name} ({gpu.architecture}) is not among the GPUs that kgen tunes")
+    if gpu.target not in spec.targets:
+        raise KgenError(f"{spec.name}: add {gpu.target.name!r} to its targets to tune on this GPU")
+    return gpu.target
+
+
+def tune(kernel: Kernel, store: Path, gpu: Gpu, worker: Worker) -> Iterator[Searching | Event]:
+    """Save the winners in `store` and render the file again, even if this is interrupted."""
+    spec, target = kernel.spec, target_for(kernel.spec, gpu)
+    try:
+        for stage in spec.stages:
+            for index, bucket in enumerate(stage.buckets):
+                tables = tiles.choose(spec, tunings.read(store))
+                current = tables[stage.name][target.name][index].tile
+                pool = candidates(spec, stage, target, bucket, current)
+                job = Job(spec, tables, target, stage.name, bucket, pool)
+                yield Searching(stage.name, bucket, len(pool))
+                for event in _search(job, worker):
+                    if isinstance(event, Won):
+                        tunings.save(store, [_tuning(job, event, gpu)])
+                    yield event
+    finally:
+        # Under the lock, or this could overwrite what a later tuner has just rendered.
+        with tunings.locked(store):
+            text = render.render(spec, tiles.choose(spec, tunings.read(store)))
+            output.write(kernel.path.parent, {kernel.path.name: text})
+
+
+def candidates(
+    spec: Spec, stage: Stage[Any], target: Target, bucket: Bucket, current: Any
+) -> list[Any]:
+    """The current tile always competes, so tuning again cannot make things worse."""
+    proposed = [current, stage.heuristic(target, bucket), *stage.candidates(target, bucket)]
+    pinned = (dataclasses.replace(tile, **spec.pins_for(stage, target)) for tile in proposed)
+    return [tile for tile in dict.fromkeys(pinned) if stage.misfit(tile, target) is None]
+
+
+def _search(job: Job, worker: Worker) -> Iterator[Event]:
+    """After a crash or a hang, start again without the candidate that caused it."""
+    last_fault = "none is left"
+    while job.candidates:
+        suspect = None
+        try:
+            for event in worker.stream(perform, job):
+                suspect = event.tile if isinstance(event, Trying) else suspect
+                last_fault = event.reason if isinstance(event, Dropped) else last_fault
+                yield event
+            if isinstance(event, Won):
+                return
+            break
+        except WorkerDiedError as death:
+            last_fault = str(death)
+        if suspect is not None:
+            yield Dropped(suspect, last_fault)
+            job = dataclasses.replace(job, candidates=[t for t in job.candidates if t != suspect])
+        elif job.compile_in_parallel:  # one at a time shows which candidate kills the compiler
+            job = dataclasses.replace(job, compile_in_parallel=False)
+        else:
+            break
+    raise TuningFailedError(f"{job.spec.name}: no tile for {job.stage} works: {last_fault}")
+
+
+def _tuning(job: Job, winner: Won, gpu: Gpu) -> tunings.Tuning:
+    family = job.spec.family
+    return tunings.Tuning(
+        family=family.name,
+        parameters=dict(family.tuning_key(job.spec.parameters)),
+        gpu=job.target.name,
+        stage=job.stage,
+        bucket=job.bucket.limit,
+        tile=fields.values_of(winner.tile),
+        time_us=round(statistics.geometric_mean(winner.times_us), 2),
+        triton=gpu.triton,
+        template=templating.kernel_hash(family),
+    )

@@ -1,0 +1,83 @@
+"""Runs one case on a generated module and on the reference, and compares all that it can see."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from kgen.harness import Case, Implementation
+from kgen.tensors import Guarded, Tensors, distinct
+from kgen.verify.compare import MismatchError, expect_close, expect_equal, named_leaves
+
+Observed = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Expected:
+    own: Observed  # torch at the kernel's dtypes
+    truth: Observed | None  # torch in float64, unless the case must match exactly
+
+
+def expect(case: Case, reference: Implementation, device: str, seed: int) -> Expected:
+    def observe(exact: bool) -> Observed:
+        tensors = Tensors(device, seed, exact)
+        return _observed(case.prepare(reference, tensors)(), tensors)
+
+    return Expected(observe(False), None if case.tolerance.exact else observe(True))
+
+
+def check(case: Case, module: Implementation, expected: Expected, device: str, seed: int) -> None:
+    """Raise MismatchError unless the module gives what is expected, and touches nothing else."""
+    tensors = Tensors(device, seed)
+    with _PoisonedAllocations() as allocations:
+        call = case.prepare(module, tensors)
+        observed = _observed(call(), tensors)
+
+    for name, made in tensors.made.items():
+        if not made.guarded.guards_intact():
+            raise MismatchError(f"wrote outside {name}")
+        if not made.written:
+            after = distinct(made.guarded.tensor)
+            if not torch.equal(after, tensors.original(name)):  # NaN needs a closer look
+                expect_equal(f"modified input {name}", after, tensors.original(name))
+    for guarded in allocations.made:
+        if not guarded.guards_intact():
+            raise MismatchError(f"wrote outside a new tensor of shape {list(guarded.tensor.shape)}")
+
+    if observed.keys() != expected.own.keys():
+        raise MismatchError(f"gave {list(observed)}, not {list(expected.own)}")
+    for name, got in observed.items():
+        if expected.truth is None:
+            expect_equal(name, got, expected.own[name])
+        else:
+            expect_close(name, got, expected.own[name], expected.truth[name], case.tolerance)
+
+
+def _observed(results: Any, tensors: Tensors) -> Observed:
+    written = {name: made.guarded.tensor for name, made in tensors.made.items() if made.written}
+    return named_leaves(results) | written
+
+
+class _PoisonedAllocations(TorchFunctionMode):
+    """Poisons and guards every uninitialized tensor, so that no missing write can go unseen."""
+
+    _ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.made: list[Guarded] = []
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func not in self._ALLOCATORS or result.numel() == 0:
+            return result
+        self.made.append(Guarded(result.shape, result.dtype, result.device, result.stride(), 0))
+        return self.made[-1].tensor

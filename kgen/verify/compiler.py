@@ -1,0 +1,78 @@
+"""Compiles exactly what a call would launch, for any architecture, with or without a GPU."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+from triton.runtime.jit import JITFunction
+
+from kgen.targets import Target
+from kgen.verify.report import Resources
+
+Compilation = Callable[[], Any]
+
+
+@contextmanager
+def recorded_launches() -> Iterator[list[Compilation]]:
+    """Launch nothing. Instead, list a function for each launch that compiles its kernel."""
+    compilations: list[Compilation] = []
+    run = JITFunction.run
+
+    def record(kernel: Any, *arguments: Any, warmup: bool, **options: Any) -> None:
+        compilations.append(partial(run, kernel, *arguments, warmup=True, **options))
+
+    with mock.patch.object(JITFunction, "run", record):
+        yield compilations
+
+
+@contextmanager
+def pretending(gpu: Target) -> Iterator[None]:
+    """Make Triton believe that this GPU is the current one."""
+    with mock.patch.object(driver, "_active", _AbsentGpu(gpu)):
+        yield
+
+
+def resources(kernel: Any) -> Resources:
+    if "cubin" not in kernel.asm:
+        report, registers, spilled = (
+            kernel.asm["amdgcn"],
+            "vgpr_count",
+            "private_segment_fixed_size",
+        )
+    else:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(kernel.asm["cubin"])
+            file.flush()
+            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+            report, registers, spilled = subprocess.check_output(command, text=True), "REG", "STACK"
+
+    def figure(name: str) -> int:
+        return int(re.findall(rf"\b{name}:\s*(\d+)", report)[0])
+
+    return Resources(kernel.metadata.shared, figure(registers), figure(spilled))
+
+
+@dataclass(frozen=True)
+class _AbsentGpu:
+    gpu: Target
+
+    def get_current_target(self) -> Any:
+        architecture = str(self.gpu.architecture)
+        if architecture.startswith("sm_"):
+            return GPUTarget("cuda", int(architecture.removeprefix("sm_")), self.gpu.warp_size)
+        return GPUTarget("hip", architecture, self.gpu.warp_size)
+
+    def get_current_device(self) -> str:
+        return self.gpu.name  # Triton keeps one cache of kernels for each device
+
+    def get_current_stream(self, device: str) -> int:
+        return 0

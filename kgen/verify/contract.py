@@ -1,0 +1,106 @@
+"""Promises that every family makes about its life in a server: graphs, streams, torch.compile.
+
+Each runs the family's sample case in some unusual way, and expects the bits of the usual way.
+"""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from unittest import mock
+
+import torch
+from triton.runtime.jit import JITFunction
+
+from kgen.harness import Call, Harness, Implementation, Promise, Reach
+from kgen.tensors import Tensors
+from kgen.verify.compare import MismatchError, expect_same_bits, leaves
+
+
+class Contract:
+    def __init__(self, harness: Harness, limits: Sequence[int]) -> None:
+        self._harness, self._limits = harness, limits
+        self._small, self._middle, self._large = harness.sample_sizes
+
+    def promises(self) -> Iterator[Promise]:
+        """Each expects a module that has never been called."""
+        yield Promise("changed inputs and weights are used", self._no_hidden_cache, Reach.GPU)
+        yield Promise("the same input gives the same bits", self._determinism, Reach.GPU)
+        yield Promise("nothing compiles after warmup", self._warmup, Reach.THOROUGH)
+        yield Promise("a CUDA graph survives other calls", self._cuda_graph, Reach.THOROUGH)
+        yield Promise("two threads on two streams", self._streams, Reach.THOROUGH)
+        yield Promise("the first call under torch.compile", self._torch_compile, Reach.THOROUGH)
+
+    def _prepare(self, module: Implementation, size: int, seed: int) -> tuple[Call, Tensors]:
+        tensors = Tensors("cuda", seed)
+        return self._harness.sample(size).prepare(module, tensors), tensors
+
+    def _fresh(self, module: Implementation, size: int, seed: int) -> Any:
+        return self._prepare(module, size, seed)[0]()
+
+    def _no_hidden_cache(self, module: Implementation, given: Tensors) -> None:
+        """A cache keyed on a tensor's address would serve the first call's values to the second."""
+        first, tensors = self._prepare(module, self._middle, given.seed)
+        first()
+        tensors.refill(given.seed + 1)
+        again = self._harness.sample(self._middle).prepare(module, tensors)
+        expect_same_bits(again(), self._fresh(module, self._middle, given.seed + 1), "second call")
+
+    def _determinism(self, module: Implementation, given: Tensors) -> None:
+        expected = self._fresh(module, self._large, given.seed)
+        for repeat in range(self._harness.repeats):
+            expect_same_bits(
+                self._fresh(module, self._large, given.seed), expected, f"call {repeat}"
+            )
+
+    def _warmup(self, module: Implementation, given: Tensors) -> None:
+        module.warmup("cuda")
+        around_limits = [size for limit in self._limits for size in (limit, limit + 1)]
+        for size in sorted({*self._harness.sample_sizes, *around_limits}):
+            call, _ = self._prepare(module, size, given.seed)
+            error = MismatchError(f"a call of size {size} compiled a kernel")
+            with mock.patch.object(JITFunction, "_do_compile", side_effect=error):
+                call()
+
+    def _cuda_graph(self, module: Implementation, given: Tensors) -> None:
+        self._fresh(module, self._small, given.seed)
+        call, tensors = self._prepare(module, self._middle, given.seed)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            results = call()
+        self._fresh(module, self._large, given.seed)
+        # Anything that the graph uses but does not own is handed out again here, and overwritten.
+        litter = [torch.full((2**power,), -1, device="cuda") for power in range(4, 24)]
+        tensors.refill(given.seed + 1)
+        graph.replay()
+        expect_same_bits(results, self._fresh(module, self._middle, given.seed + 1), "replay")
+        if not all(bool((tensor == -1).all()) for tensor in litter):
+            raise MismatchError("the replay wrote to memory that it no longer owns")
+
+    def _streams(self, module: Implementation, given: Tensors) -> None:
+        def serve(seed: int) -> list[torch.Tensor]:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                call, tensors = self._prepare(module, self._large, seed)
+                torch.cuda.synchronize()
+                # A launch on any other stream would overtake the new values.
+                torch.cuda._sleep(10**8)
+                tensors.refill(seed + 2)
+                results = [leaf.clone() for _ in range(8) for leaf in leaves(call())]
+                torch.cuda.current_stream().synchronize()
+                return results
+
+        seeds = (given.seed, given.seed + 1)
+        one_by_one = list(map(serve, seeds))
+        first = leaves(self._fresh(module, self._large, given.seed + 2))
+        expect_same_bits(one_by_one[0][: len(first)], first, "on a side stream")
+        with ThreadPoolExecutor(2) as pool:
+            expect_same_bits(list(pool.map(serve, seeds)), one_by_one, "at once")
+
+    def _torch_compile(self, module: Implementation, given: Tensors) -> None:
+        torch.compiler.reset()
+        compiled = torch.compile(lambda call: call(), fullgraph=True, dynamic=True)
+        for size in self._harness.sample_sizes:
+            call, tensors = self._prepare(module, size, given.seed)
+            got = compiled(call), [made.guarded.tensor for made in tensors.made.values()]
+            call, tensors = self._prepare(module, size, given.seed)
+            expected = call(), [made.guarded.tensor for made in tensors.made.values()]
+            expect_same_bits(got, expected, f"size {size}")

@@ -1,0 +1,48 @@
+"""One file, one set of tiles, one method: the unit of work that a worker is given."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from kgen.project import Kernel
+from kgen.targets import Target
+from kgen.verify.report import Check, Method, Resources, Status
+
+
+@dataclass(frozen=True)
+class Options:
+    seed: int = 0
+    thorough: bool = False
+    only: str | None = None  # run only the checks with this name
+
+
+@dataclass(frozen=True)
+class Job:
+    kernel: Kernel
+    method: Method
+    tiles: Target
+    options: Options
+    architecture: str | None = None
+    # Whether the file is meant for this architecture with these tiles, or merely serves it.
+    primary: bool = True
+
+    def outcome(
+        self, name: str, status: Status, detail: str = "", resources: Resources | None = None
+    ) -> Check:
+        return Check(
+            self.method, self.tiles.name, name, status, detail, self.architecture, resources
+        )
+
+
+@dataclass(frozen=True)
+class Started:
+    """Sent before each check, so that a crash can be blamed on it."""
+
+    name: str
+
+
+def perform(job: Job) -> Iterator[Any]:
+    """Runs in the worker. The parent can name this function without importing torch."""
+    from kgen.verify.checks import run_checks
+
+    yield from run_checks(job)

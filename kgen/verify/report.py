@@ -1,0 +1,47 @@
+"""What was proved about a file, and how."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+Method = Literal["gpu", "interpreted", "compiled"]
+Status = Literal["passed", "failed", "not run"]
+
+
+@dataclass(frozen=True)
+class Resources:
+    shared_memory: int  # bytes
+    registers: int  # in each thread
+    spilled: int  # bytes in each thread
+
+
+@dataclass(frozen=True)
+class Check:
+    method: Method
+    tiles: str  # the target whose tiles were used
+    name: str
+    status: Status
+    detail: str = ""
+    architecture: str | None = None  # None in the interpreter
+    resources: Resources | None = None  # the most that any kernel of a compiled check needs
+
+
+@dataclass
+class Report:
+    path: Path
+    checks: list[Check] = field(default_factory=list)
+
+    @property
+    def failures(self) -> list[Check]:
+        return [check for check in self.checks if check.status == "failed"]
+
+    @property
+    def proved(self) -> list[Method]:
+        """The methods under which something passed and nothing failed."""
+        failed = {check.method for check in self.failures}
+        passed = (check.method for check in self.checks if check.status == "passed")
+        return [method for method in dict.fromkeys(passed) if method not in failed]
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.proved) and not self.failures

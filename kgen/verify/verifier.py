@@ -1,0 +1,86 @@
+"""Plans what can be proved on this machine, and gathers the workers' results into reports."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+
+from kgen import gpu as gpus
+from kgen.gpu import Gpu
+from kgen.project import Kernel
+from kgen.targets import GPUS, PORTABLE
+from kgen.verify.job import Job, Options, Started, perform
+from kgen.verify.report import Check, Method, Report
+from kgen.worker import DEFAULT_TIMEOUT, Worker, WorkerDiedError
+
+
+class Verifier(ExitStack):
+    """Keeps its workers between files, since each takes seconds to start."""
+
+    def __init__(self, timeout: float = DEFAULT_TIMEOUT, use_gpu: bool = True) -> None:
+        super().__init__()
+        self._workers: dict[Method, Worker] = {
+            "gpu": self.enter_context(Worker("gpu", timeout)),
+            "interpreted": self.enter_context(Worker("interpreter", timeout)),
+            "compiled": self.enter_context(Worker("compiler", timeout)),
+        }
+        self.gpu = gpus.find(self._workers["gpu"]) if use_gpu else None
+        if use_gpu and self.gpu is None:  # a worker that finds no GPU is ready to compile
+            self._workers["compiled"] = self._workers["gpu"]
+
+    def verify(
+        self, kernel: Kernel, options: Options, progress: Callable[[str], None] = lambda _: None
+    ) -> Report:
+        jobs = list(plan(kernel, options, self.gpu))
+        results: list[list[Check]] = [[] for _ in jobs]
+        endings: queue.Queue[Exception | None] = queue.Queue()
+
+        def work(method: Method) -> None:
+            try:
+                for job, checks in zip(jobs, results, strict=True):
+                    if job.method == method:
+                        checks.extend(self._perform(job, progress))
+                endings.put(None)
+            except Exception as error:
+                endings.put(error)
+
+        # Daemon threads, so that Ctrl-C does not wait for a kernel.
+        for method in self._workers:
+            threading.Thread(target=work, args=(method,), daemon=True).start()
+        for _ in self._workers:
+            if error := endings.get():
+                raise error
+
+        report = Report(kernel.path, [check for checks in results for check in checks])
+        if self.gpu is None:
+            report.checks.append(Check("gpu", "any", "the compiled code", "not run", "needs a GPU"))
+        return report
+
+    def _perform(self, job: Job, progress: Callable[[str], None]) -> Iterator[Check]:
+        running = "start"
+        try:
+            for event in self._workers[job.method].stream(perform, job):
+                if isinstance(event, Started):
+                    running = event.name
+                    progress(f"{job.method}: {running}")
+                else:
+                    yield event
+        except WorkerDiedError as death:
+            yield job.outcome(running, "failed", str(death))
+            yield job.outcome("later checks", "not run", "an earlier one ended the process")
+
+
+def plan(kernel: Kernel, options: Options, gpu: Gpu | None) -> Iterator[Job]:
+    """Each set of tiles runs on this GPU if it can, and is interpreted and compiled if not."""
+    named = kernel.spec.all_targets[:-1]
+    native = gpu.target if gpu and gpu.target in named else PORTABLE
+    for tiles in kernel.spec.all_targets:
+        if gpu and tiles in (native, PORTABLE):
+            yield Job(kernel, "gpu", tiles, options, gpu.architecture, primary=tiles == native)
+        else:
+            yield Job(kernel, "interpreted", tiles, options)
+            if tiles != PORTABLE:
+                yield Job(kernel, "compiled", tiles, options, tiles.architecture)
+    for other in GPUS:
+        if other not in named and not (gpu and gpu.target == other):
+            yield Job(kernel, "compiled", PORTABLE, options, other.architecture, primary=False)

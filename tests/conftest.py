@@ -1,0 +1,76 @@
+"""Tests run kernels on the GPU if there is one, and in the mended interpreter if not."""
+
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"  # before anything imports triton
+
+from click.testing import CliRunner  # noqa: E402
+
+from kgen import loader, output, spec  # noqa: E402
+from kgen.cli import main  # noqa: E402
+from kgen.project import Kernel  # noqa: E402
+from kgen.render import render_all  # noqa: E402
+from kgen.verify import interpreter  # noqa: E402
+from kgen.verify.job import Options  # noqa: E402
+from kgen.verify.verifier import Verifier  # noqa: E402
+
+if not HAS_GPU:
+    interpreter.mend()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture
+def device():
+    return "cuda" if HAS_GPU else "cpu"
+
+
+@pytest.fixture
+def write_kernel(tmp_path):
+    """Renders a manifest entry into a temporary folder."""
+
+    def write(family, **entry):
+        parsed = spec.parse({"family": family, **entry})
+        output.write(tmp_path, render_all([parsed], {}).texts)
+        return Kernel(parsed, tmp_path / parsed.file_name)
+
+    return write
+
+
+@pytest.fixture
+def load_kernel(write_kernel):
+    """Renders a manifest entry and imports it."""
+    return lambda family, **entry: loader.load_file(write_kernel(family, **entry).path)
+
+
+@pytest.fixture(scope="session")
+def verifier():
+    with Verifier(use_gpu=HAS_GPU) as shared:
+        yield shared
+
+
+@pytest.fixture
+def assert_verifies(verifier):
+    """All that `kgen verify --thorough` does on this machine must pass."""
+
+    def check(kernel, **options):
+        report = verifier.verify(kernel, Options(thorough=True, **options))
+        assert [f"{c.name} ({c.method}, {c.tiles}): {c.detail}" for c in report.failures] == []
+        assert report.passed
+        return report
+
+    return check
+
+
+@pytest.fixture
+def kgen(tmp_path, monkeypatch):
+    """Runs the command line in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    return lambda *words: CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)

@@ -1,0 +1,95 @@
+"""The mended interpreter against torch. On a GPU the same tests show that it matches one."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+interpreter_only = pytest.mark.skipif(torch.cuda.is_available(), reason="tests the interpreter")
+
+
+@triton.jit
+def _arithmetic(a_ptr, b_ptr, out_ptr, N: tl.constexpr):
+    index = tl.arange(0, N)
+    a, b = tl.load(a_ptr + index), tl.load(b_ptr + index)
+    tl.store(out_ptr + index, a * b)
+    tl.store(out_ptr + N + index, tl.where(a > b, a - b, a + 1.5))
+    tl.store(out_ptr + 2 * N, tl.max(a))
+
+
+def test_bfloat16_arithmetic(device):
+    a, b = torch.randn(2, 256, device=device).bfloat16()
+    out = a.new_empty(513)
+    _arithmetic[(1,)](a, b, out, 256)
+    assert torch.equal(out, torch.cat([a * b, torch.where(a > b, a - b, a + 1.5), a.max()[None]]))
+
+
+@triton.jit
+def _scale(x_ptr, out_ptr, factor, N: tl.constexpr):
+    index = tl.arange(0, N)
+    tl.store(out_ptr + index, tl.load(x_ptr + index) * factor)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_rounds_to_nearest_even(dtype, device):
+    x = torch.randn(1024, device=device)
+    x[:7] = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 3.4e38, -torch.inf, torch.nan, 0])
+    out = torch.empty_like(x, dtype=dtype)
+    _scale[(1,)](x, out, 1.0, 1024)
+    torch.testing.assert_close(out, x.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_float_argument_is_float32(device):
+    x = torch.randn(64, device=device).half()
+    out = torch.empty(64, device=device)
+    _scale[(1,)](x, out, 0.1, 64)
+    assert torch.equal(out, x.float() * 0.1)
+
+
+@triton.jit
+def _dot(a_ptr, b_ptr, out_ptr, repeats, PRECISION: tl.constexpr):
+    index = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)
+    total = tl.zeros((32, 32), tl.float32)
+    for _ in range(repeats):
+        a, b = tl.load(a_ptr + index), tl.load(b_ptr + index)
+        total = tl.dot(a, b, total, input_precision=PRECISION)
+    tl.store(out_ptr + index, total)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "least", "most"),
+    [
+        (torch.bfloat16, None, 0, 1e-4),
+        (torch.float16, None, 0, 1e-4),
+        (torch.float32, "ieee", 0, 1e-4),
+        (torch.float32, "tf32", 1e-3, 1e-1),
+    ],
+)
+def test_dot_in_a_loop_has_the_gpus_precision(dtype, precision, least, most, device):
+    a, b = torch.randn(2, 32, 32, device=device).to(dtype)
+    out = torch.empty(32, 32, device=device)
+    _dot[(1,)](a, b, out, 2, precision)
+    assert least <= (out - 2 * a.double() @ b.double()).abs().max() <= most
+
+
+@triton.jit
+def _tanh(x_ptr):
+    x = tl.load(x_ptr + tl.arange(0, 64))
+    y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    tl.store(x_ptr + tl.arange(0, 64), y)
+
+
+def test_known_inline_assembly(device):
+    x = torch.randn(64, device=device)
+    expected = x.tanh()
+    _tanh[(1,)](x)
+    torch.testing.assert_close(x, expected, rtol=1e-3, atol=1e-3)
+
+
+@interpreter_only
+@pytest.mark.parametrize(("short", "access"), [(0, "load"), (1, "store")])
+def test_out_of_bounds_raises(short, access):
+    tensors = [torch.zeros(64), torch.zeros(64)]
+    tensors[short] = tensors[short][:63]
+    with pytest.raises(Exception, match=f"out-of-bounds {access}"):
+        _scale[(1,)](*tensors, 1.0, 64)
