@@ -138,13 +138,15 @@ def _normalize(
     tile = TILES[_target(hidden_states.device)]
     if callers_out:
         _check_writable("out", out, hidden_states=hidden_states, residual=residual, weight=weight)
-    hidden_states, x_layout = _with_layout(hidden_states)
-    residual, residual_layout = _with_layout(residual)
-    out, out_layout = _with_layout(out, written="out")
+    if hidden_states.is_contiguous() and residual.is_contiguous() and out.is_contiguous():
+        layouts, variant = (None, None, None), "contiguous"
+    else:
+        hidden_states, x_layout = _with_layout(hidden_states)
+        residual, residual_layout = _with_layout(residual)
+        out, out_layout = _with_layout(out, written="out")
+        layouts, variant = (x_layout, residual_layout, out_layout), None
     tensors = (hidden_states, residual, weight.contiguous(), out)
-    layouts = (x_layout, residual_layout, out_layout)
-    grid = (rows, 1, 1)
-    _launch(fused_add_rmsnorm_kernel, tile, grid, tensors, *layouts, usual=not any(layouts))
+    _launch(fused_add_rmsnorm_kernel, tile, (rows, 1, 1), tensors, layouts, variant)
 
 
 # torch.compile calls this as one opaque step, so compiled code runs the very same kernels.
@@ -218,20 +220,21 @@ _CAN_LAUNCH_DIRECTLY = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3
 _COMPILED: dict = {}
 
 
-def _launch(kernel, tile, grid: tuple[int, int, int], tensors: tuple, *others, usual=True) -> None:
-    """Run `kernel[grid](*tensors, *others)`, with its constexprs taken from the tile.
+def _launch(kernel, tile, grid: tuple, tensors: tuple, others: tuple = (), variant=()) -> None:
+    """Run `kernel[grid](*tensors, *others)`, with its last constexprs taken from the tile.
 
-    Triton spends longer matching arguments to compiled code than a small kernel runs. All usual
-    calls with aligned tensors need the same code, so after the first they launch it directly.
+    Triton spends longer matching arguments to compiled code than a small kernel runs. Calls of
+    one `variant` on aligned tensors all need the same code, so after the first they launch it
+    directly. A variant of None always goes through Triton.
     """
     device = tensors[0].get_device()
-    pointers = [tensor.data_ptr() for tensor in tensors]
-    usual = usual and math.gcd(16, *pointers) == 16
-    key = (kernel.fn, tile, device)
-    if usual and (known := _COMPILED.get(key)) and device == torch.cuda.current_device():
-        compiled, constants, current_stream = known
-        setup = (current_stream(device), compiled.function, compiled.packed_metadata)
-        compiled.run(*grid, *setup, None, None, None, *pointers, *others, *constants)
+    pointers = [*map(torch.Tensor.data_ptr, tensors)]
+    key = (kernel.fn, tile, device, variant) if math.gcd(16, *pointers) == 16 else None
+    known = _COMPILED.get(key)
+    if known and device == torch._C._cuda_getDevice():
+        _, run, setup, constants = known
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        run(*grid, stream, *setup, *pointers, *others, *constants)
         return
 
     fields = tile._asdict()
@@ -241,5 +244,6 @@ def _launch(kernel, tile, grid: tuple[int, int, int], tensors: tuple, *others, u
         options["launch_pdl"] = True
     with torch.cuda.device(device):
         compiled = kernel[grid](*tensors, *others, *constants, **options)
-    if usual and _CAN_LAUNCH_DIRECTLY and device >= 0 and compiled is not None:
-        _COMPILED[key] = (compiled, constants, triton.runtime.driver.active.get_current_stream)
+    if _CAN_LAUNCH_DIRECTLY and key and variant is not None and compiled is not None:
+        setup = (compiled.function, compiled.packed_metadata, None, None, None)  # no profiler hooks
+        _COMPILED[key] = (compiled, compiled.run, setup, constants)

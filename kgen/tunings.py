@@ -1,4 +1,4 @@
-"""Tuning results as data: one sorted JSON file for a project, and one for each GPU in kgen."""
+"""Tuning results as data: one sorted JSON file for a project, and those in `tuned/GPU/`."""
 
 import functools
 import json
@@ -87,7 +87,7 @@ def read(path: Path) -> Tunings:
 
 @functools.cache
 def shipped() -> Tunings:
-    paths = sorted(SHIPPED_FOLDER.glob("*.json"))
+    paths = sorted(SHIPPED_FOLDER.glob("*/*.json"))
     return {key: tuning for path in paths for key, tuning in read(path).items()}
 
 

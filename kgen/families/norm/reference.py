@@ -28,14 +28,14 @@ class Reference:
     def compute(self, *arguments: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The output, and the rows that were normalized."""
         p = self.parameters
-        x, *others = map(widen, arguments)
+        x, *others = [widen(argument) for argument in arguments]
         if p.fused:
-            x = self._round_early(x + others.pop(0))
+            x = self._round_early(x + others[0])
         if p.centred:
             result = F.layer_norm(x, (p.hidden_size,), others[0], others[1], p.eps)
         else:
             normalized = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + p.eps)
-            result = self._round_early(normalized) * (p.offset + others[0])
+            result = self._round_early(normalized) * (p.offset + others[-1])
         if x.dtype == torch.float64:
             return result, x
         return result.to(self.out_dtype), x.to(self.dtype) if p.returns_sum else x
