@@ -66,6 +66,13 @@ def _offsets(row, column, layout):
 
 
 @triton.jit
+def _prefetch(vector_ptr):
+    """Bring a vector into L2. Unlike a load, this is safe while another kernel writes it."""
+    lines = vector_ptr + tl.minimum(tl.arange(0, 128) * 32, HIDDEN - 1)  # one for each 64 bytes
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, False, 1)
+
+
+@triton.jit
 def fused_add_rmsnorm_kernel(
     x_ptr,
     residual_ptr,
@@ -79,17 +86,18 @@ def fused_add_rmsnorm_kernel(
     row = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, HIDDEN)
     if PDL:
+        if tl.program_id(0) == 0:
+            _prefetch(weight_ptr)
         tl.extra.cuda.gdc_wait()  # the kernel before may still be writing our inputs
         tl.extra.cuda.gdc_launch_dependents()
 
-    # All loads come first, so that their latencies overlap.
-    weight = tl.load(weight_ptr + column).to(tl.float32)
-    x = tl.load(x_ptr + _offsets(row, column, x_layout))
+    x = tl.load(x_ptr + _offsets(row, column, x_layout)).to(tl.float32)
     residual = tl.load(residual_ptr + _offsets(row, column, residual_layout))
-    x = x.to(tl.float32) + residual.to(tl.float32)
+    x += residual.to(tl.float32)
+    weight = tl.load(weight_ptr + column)
 
     scale = tl.rsqrt(tl.sum(x * x) / HIDDEN + EPS)
-    out = x * scale * weight
+    out = x * scale * weight.to(tl.float32)
     tl.store(out_ptr + _offsets(row, column, out_layout), out)
 
 

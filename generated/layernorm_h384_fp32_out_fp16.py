@@ -35,7 +35,7 @@ import triton
 import triton.language as tl
 
 HIDDEN = tl.constexpr(384)
-PADDED_HIDDEN = tl.constexpr(512)  # blocks are powers of two
+CHUNK = tl.constexpr(128)  # blocks are powers of two, and a row is 3 of these
 EPS = tl.constexpr(1e-5)
 
 
@@ -46,8 +46,8 @@ class Tile(NamedTuple):
 
 
 TILES = {
-    "h100": Tile(block_rows=2, num_warps=4, pdl=True),  # heuristic
-    "portable": Tile(block_rows=2, num_warps=4, pdl=False),  # heuristic
+    "h100": Tile(block_rows=4, num_warps=2, pdl=True),  # heuristic
+    "portable": Tile(block_rows=4, num_warps=2, pdl=False),  # heuristic
 }
 
 
@@ -60,6 +60,13 @@ def _offsets(row, column, layout):
         group_rows, group_stride, row_stride, column_stride = layout
         start = row // group_rows * group_stride + row % group_rows * row_stride
         return start + column.to(tl.int64) * column_stride
+
+
+@triton.jit
+def _prefetch(vector_ptr):
+    """Bring a vector into L2. Unlike a load, this is safe while another kernel writes it."""
+    lines = vector_ptr + tl.minimum(tl.arange(0, 32) * 16, HIDDEN - 1)  # one for each 64 bytes
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, False, 1)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -75,22 +82,40 @@ def layernorm_kernel(
     PDL: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-    column = tl.arange(0, PADDED_HIDDEN)[None, :]
-    mask = (row < rows) & (column < HIDDEN)
+    # At full size, so that each thread loads its own weights and none pass through shared memory.
+    column0 = tl.arange(0, CHUNK)[None, :].broadcast_to(BLOCK_ROWS, CHUNK)
+    column1 = column0 + CHUNK
+    column2 = column1 + CHUNK
+    mask = row < rows
     if PDL:
+        if tl.program_id(0) == 0:
+            _prefetch(weight_ptr)
+            _prefetch(bias_ptr)
         tl.extra.cuda.gdc_wait()  # the kernel before may still be writing our inputs
         tl.extra.cuda.gdc_launch_dependents()
 
-    # All loads come first, so that their latencies overlap.
-    weight = tl.load(weight_ptr + column, column < HIDDEN)
-    bias = tl.load(bias_ptr + column, column < HIDDEN)
-    x = tl.load(x_ptr + _offsets(row, column, x_layout), mask, other=0.0)
+    x0 = tl.load(x_ptr + _offsets(row, column0, x_layout), mask, 0.0)
+    x1 = tl.load(x_ptr + _offsets(row, column1, x_layout), mask, 0.0)
+    x2 = tl.load(x_ptr + _offsets(row, column2, x_layout), mask, 0.0)
+    weight0 = tl.load(weight_ptr + column0)
+    weight1 = tl.load(weight_ptr + column1)
+    weight2 = tl.load(weight_ptr + column2)
+    bias0 = tl.load(bias_ptr + column0)
+    bias1 = tl.load(bias_ptr + column1)
+    bias2 = tl.load(bias_ptr + column2)
 
-    mean = tl.sum(x, axis=1, keep_dims=True) / HIDDEN
-    x = tl.where(column < HIDDEN, x - mean, 0.0)
-    scale = tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / HIDDEN + EPS)
-    out = x * scale * weight + bias
-    tl.store(out_ptr + _offsets(row, column, out_layout), out, mask)
+    mean = tl.sum(x0 + x1 + x2, axis=1, keep_dims=True) / HIDDEN
+    x0 -= mean
+    x1 -= mean
+    x2 -= mean
+    squares = x0 * x0 + x1 * x1 + x2 * x2
+    scale = tl.rsqrt(tl.sum(squares, axis=1, keep_dims=True) / HIDDEN + EPS)
+    out = x0 * scale * weight0 + bias0
+    tl.store(out_ptr + _offsets(row, column0, out_layout), out, mask)
+    out = x1 * scale * weight1 + bias1
+    tl.store(out_ptr + _offsets(row, column1, out_layout), out, mask)
+    out = x2 * scale * weight2 + bias2
+    tl.store(out_ptr + _offsets(row, column2, out_layout), out, mask)
 
 
 def run(

@@ -47,8 +47,8 @@ class Tile(NamedTuple):
 
 
 TILES = {
-    "h100": Tile(block_rows=8, num_warps=4, pdl=True),  # heuristic
-    "portable": Tile(block_rows=8, num_warps=4, pdl=False),  # heuristic
+    "h100": Tile(block_rows=16, num_warps=8, pdl=True),  # heuristic
+    "portable": Tile(block_rows=16, num_warps=8, pdl=False),  # heuristic
 }
 
 
@@ -63,6 +63,13 @@ def _offsets(row, column, layout):
         return start + column.to(tl.int64) * column_stride
 
 
+@triton.jit
+def _prefetch(vector_ptr):
+    """Bring a vector into L2. Unlike a load, this is safe while another kernel writes it."""
+    lines = vector_ptr + tl.minimum(tl.arange(0, 4) * 32, HIDDEN - 1)  # one for each 64 bytes
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, False, 1)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def rmsnorm_kernel(
     x_ptr,
@@ -75,18 +82,20 @@ def rmsnorm_kernel(
     PDL: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-    column = tl.arange(0, HIDDEN)[None, :]
+    # At full size, so that each thread loads its own weights and none pass through shared memory.
+    column = tl.arange(0, HIDDEN)[None, :].broadcast_to(BLOCK_ROWS, HIDDEN)
     mask = row < rows
     if PDL:
+        if tl.program_id(0) == 0:
+            _prefetch(weight_ptr)
         tl.extra.cuda.gdc_wait()  # the kernel before may still be writing our inputs
         tl.extra.cuda.gdc_launch_dependents()
 
-    # All loads come first, so that their latencies overlap.
-    weight = tl.load(weight_ptr + column).to(tl.float32)
-    x = tl.load(x_ptr + _offsets(row, column, x_layout), mask, other=0.0).to(tl.float32)
+    x = tl.load(x_ptr + _offsets(row, column, x_layout), mask, 0.0).to(tl.float32)
+    weight = tl.load(weight_ptr + column)
 
     scale = tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / HIDDEN + EPS)
-    out = x * scale * weight
+    out = x * scale * weight.to(tl.float32)
     tl.store(out_ptr + _offsets(row, column, out_layout), out, mask)
 
 

@@ -8,6 +8,7 @@ from support import assert_passes_ruff
 VARIANTS = {
     "one column": {"family": "rmsnorm", "hidden_size": 1},
     "odd rows": {"family": "layernorm", "hidden_size": 100, "dtype": "fp16"},
+    "five chunks": {"family": "fused_add_rmsnorm", "hidden_size": 640, "residual": "return"},
     "gemma": {"family": "rmsnorm", "hidden_size": 5376, "weight_offset": 1, "eps": 1e-6},
     "llama in place": {
         "family": "fused_add_rmsnorm",
@@ -50,7 +51,7 @@ def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
     ]
     types = [{}, {"dtype": "fp32"}, {"out_dtype": "fp32", "weight_dtype": "fp32"}, {"coerce": True}]
     gpus = [["h100"], [], ["a100", "b200", "mi300x"]]
-    combinations = product(kinds, types, (1, 100, 128, 4096, 5376, 20_001, 2**20), gpus)
+    combinations = product(kinds, types, (1, 100, 128, 384, 640, 4096, 5376, 20_001, 2**20), gpus)
     for number, (kind, options, size, targets) in enumerate(combinations):
         if kind.get("residual") != "inplace" or not options.keys() & {"out_dtype", "coerce"}:
             write_kernel(**kind, **options, hidden_size=size, targets=targets, name=f"k{number}")

@@ -15,6 +15,7 @@ from kgen.families.norm.tiles import (
     LoopedTile,
     RegisterStage,
     RegisterTile,
+    chunks,
 )
 from kgen.family import Family, Stage, next_power_of_two
 
@@ -42,8 +43,9 @@ class NormFamily(Family[NormParameters]):
     def template_variables(
         self, parameters: NormParameters, tiles: Mapping[str, Sequence[Any]]
     ) -> Mapping[str, Any]:
-        width, padded = parameters.hidden_size, next_power_of_two(parameters.hidden_size)
+        width = parameters.hidden_size
         looped = width > WIDEST_IN_REGISTERS
+        padded = next_power_of_two(width // chunks(width))
         blocks = [tile.block_hidden if looped else padded for tile in tiles["norm"]]
         return {
             "fused": parameters.fused,
@@ -55,7 +57,9 @@ class NormFamily(Family[NormParameters]):
             # Whether the kernel itself may write to a caller's `out`.
             "takes_out": not (parameters.in_place or parameters.coerce),
             "looped": looped,
+            "chunks": chunks(width),
             "padded_size": padded,
+            "prefetch_lines": next_power_of_two(-(-width * parameters.weight_dtype.itemsize // 64)),
             "ragged": any(width % block for block in blocks),
             "shares_programs": not looped and any(tile.block_rows > 1 for tile in tiles["norm"]),
             "odd_rows": width * parameters.dtype.itemsize % 16 != 0,

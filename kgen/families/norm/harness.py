@@ -10,7 +10,7 @@ from kgen import tensors as values
 from kgen.families.norm.arguments import Arguments
 from kgen.families.norm.parameters import NormParameters
 from kgen.families.norm.promises import NormPromises
-from kgen.families.norm.reference import Builtin, Reference
+from kgen.families.norm.reference import Reference, builtin
 from kgen.families.norm.tiles import BATCHES
 from kgen.harness import Call, Case, Compiled, Harness, Implementation, Promise, Workload
 from kgen.tensors import Tensors
@@ -31,7 +31,7 @@ class NormHarness(Harness):
 
     def peers(self) -> Mapping[str, Implementation]:
         return {
-            "torch": Builtin(self._parameters),
+            "torch": builtin(self._parameters),
             "torch.compile": Compiled(Reference(self._parameters)),
         }
 

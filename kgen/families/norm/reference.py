@@ -1,5 +1,7 @@
 """The norms in torch."""
 
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,14 +20,14 @@ class Reference:
         self.out_dtype = torch_dtype(parameters.out_dtype)
 
     def run(self, *arguments: torch.Tensor, out: torch.Tensor | None = None) -> Any:
-        result, total = self.compute(*arguments)
+        result, total = self._compute(*arguments)
         if self.parameters.in_place:
             return arguments[0].copy_(result), arguments[1].copy_(total)
         if out is not None:
             result = out.copy_(result)
         return (result, total) if self.parameters.returns_sum else result
 
-    def compute(self, *arguments: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def _compute(self, *arguments: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The output, and the rows that were normalized."""
         p = self.parameters
         x, *others = [widen(argument) for argument in arguments]
@@ -44,16 +46,32 @@ class Reference:
         return value.to(self.dtype).to(value.dtype) if self.parameters.rounds_early else value
 
 
-class Builtin(Reference):
-    """What one would write with torch's own fused operators. It is a peer, not a definition."""
+def builtin(parameters: NormParameters) -> Any:
+    """What one would write with torch's own fused operators, or the reference if none fits.
 
-    def compute(self, *arguments: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        p = self.parameters
-        if p.weight_dtype != p.dtype or p.offset:
-            return super().compute(*arguments)
-        x = arguments[0] + arguments[1] if p.fused else arguments[0]
-        if p.centred:
-            result = F.layer_norm(x, (p.hidden_size,), arguments[1], arguments[2], p.eps)
-        else:
-            result = F.rms_norm(x, (p.hidden_size,), arguments[-1], p.eps)
-        return result if p.out_dtype == p.dtype else result.to(self.out_dtype), x
+    It is timed from the host too, so nothing stands between the caller and those operators.
+    """
+    p, shape, eps = parameters, (parameters.hidden_size,), parameters.eps
+    out_dtype = torch_dtype(p.out_dtype)
+
+    def layer_norm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> Any:
+        return F.layer_norm(x, shape, weight, bias, eps)
+
+    def rms_norm(x: torch.Tensor, weight: torch.Tensor) -> Any:
+        return F.rms_norm(x, shape, weight, eps)
+
+    def add_rms_norm(x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor) -> Any:
+        return F.rms_norm(x + residual, shape, weight, eps)
+
+    def add_rms_norm_and_sum(x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor) -> Any:
+        total = x + residual
+        return F.rms_norm(total, shape, weight, eps).to(out_dtype), total
+
+    if p.weight_dtype != p.dtype or p.offset:
+        return Reference(p)
+    if p.in_place or p.returns_sum:
+        return SimpleNamespace(run=add_rms_norm_and_sum)
+    run: Callable[..., Any] = layer_norm if p.centred else add_rms_norm if p.fused else rms_norm
+    if p.out_dtype == p.dtype:
+        return SimpleNamespace(run=run)
+    return SimpleNamespace(run=lambda *arguments: run(*arguments).to(out_dtype))

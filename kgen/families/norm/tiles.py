@@ -18,6 +18,15 @@ BATCHES = (1, 64, 1024, 16_384)
 _WARPS = (1, 2, 4, 8, 16, 32)
 
 
+def chunks(hidden_size: int) -> int:
+    """How many equal powers of two a row is cut into: 384 is three of 128, and needs no padding.
+
+    Padding costs a wide row nothing that can be measured, so those stay whole.
+    """
+    odd_factor = hidden_size // (hidden_size & -hidden_size)
+    return odd_factor if odd_factor in (3, 5) and 64 < hidden_size < 1024 else 1
+
+
 @dataclass(frozen=True)
 class RegisterTile:
     block_rows: int = fields.power_of_two("Rows in a program.", 1, 1024)
@@ -40,18 +49,22 @@ class RegisterStage(Stage[RegisterTile]):
     buckets = (Bucket(None, BATCHES),)
 
     def __init__(self, parameters: NormParameters) -> None:
-        self._width = next_power_of_two(parameters.hidden_size)
+        self._chunks = chunks(parameters.hidden_size)
+        self._width = next_power_of_two(parameters.hidden_size // self._chunks)  # of one block
 
     def heuristic(self, target: Target, bucket: Bucket) -> RegisterTile:
-        block_rows = max(1, 1024 // self._width)
-        num_warps = min(max(block_rows * self._width // 512, 4), target.max_warps)
+        # A GPU starts about one program a nanosecond, so narrow rows must share them. Wide rows
+        # want a small program, so that several fit on a multiprocessor and cover for each other.
+        block_rows = min(max(2048 // next_power_of_two(self._width * self._chunks), 1), 1024)
+        elements = block_rows * self._width
+        num_warps = 16 if elements > 8192 else 8 if elements >= 2048 else max(elements // 256, 1)
         return RegisterTile(block_rows, num_warps, target.pdl)
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[RegisterTile]:
         for block_rows, num_warps in product((2**power for power in range(11)), _WARPS):
             elements = block_rows * self._width
             per_thread = elements / (num_warps * target.warp_size)
-            if 4 <= per_thread <= 64 and 256 <= elements <= max(self._width, 4096):
+            if 4 <= per_thread <= 64 and 256 <= elements <= max(self._width, 2048):
                 yield RegisterTile(block_rows, num_warps, target.pdl)
 
     def misfit(self, tile: RegisterTile, target: Target) -> str | None:
