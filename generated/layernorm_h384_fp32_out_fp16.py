@@ -46,7 +46,7 @@ class Tile(NamedTuple):
 
 
 TILES = {
-    "h100": Tile(block_rows=4, num_warps=2, pdl=True),  # heuristic
+    "h100": Tile(block_rows=8, num_warps=8, pdl=True),  # tuned
     "portable": Tile(block_rows=4, num_warps=2, pdl=False),  # heuristic
 }
 

@@ -47,7 +47,7 @@ class Tile(NamedTuple):
 
 
 TILES = {
-    "h100": Tile(block_rows=16, num_warps=8, pdl=True),  # heuristic
+    "h100": Tile(block_rows=16, num_warps=8, pdl=True),  # tuned
     "portable": Tile(block_rows=16, num_warps=8, pdl=False),  # heuristic
 }
 

@@ -3,6 +3,7 @@
 The half that does need torch (the reference, the cases, the workloads) is in `kgen.harness`.
 """
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -42,6 +43,10 @@ class Stage(ABC, Generic[TileT]):
     @abstractmethod
     def candidates(self, target: Target, bucket: Bucket) -> Iterable[TileT]:
         """Tiles worth timing. The tuner drops those that `misfit` objects to."""
+
+    def pinned(self, tile: TileT, pins: Mapping[str, Any], target: Target) -> TileT:
+        """The tile with the user's fields. A stage may change the others to make it fit."""
+        return dataclasses.replace(tile, **pins)  # type: ignore[type-var]
 
     def misfit(self, tile: TileT, target: Target) -> str | None:
         """Why the target cannot run this tile, or None if it can."""

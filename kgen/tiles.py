@@ -65,7 +65,7 @@ def _choose(
         stale = tuning.template != templating.kernel_hash(spec.family)
         choice = Choice(bucket.limit, tile, "tuned", stale)
     if pins := spec.pins_for(stage, target):
-        pinned = dataclasses.replace(choice.tile, **pins)
+        pinned = stage.pinned(choice.tile, pins, target)
         choice = dataclasses.replace(choice, tile=pinned, origin="pinned")
     if reason := stage.misfit(choice.tile, target):
         raise KgenError(
