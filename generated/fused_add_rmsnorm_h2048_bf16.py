@@ -109,6 +109,11 @@ def run(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Return the normalized rows, in `out` if it is given."""
+    if out is None and _is_usual(hidden_states, residual, weight):
+        out = torch.empty_like(hidden_states)
+        _launch_rows((hidden_states, residual, weight, out))
+        return out
+
     _check("hidden_states", hidden_states, torch.bfloat16)
     shape, device = hidden_states.shape, hidden_states.device
     if not shape or shape[-1] != 2048:
@@ -133,6 +138,25 @@ def warmup(device: torch.device | str = "cuda") -> None:
     run(row, row.clone(), vector)
 
 
+def _is_usual(x, residual, weight) -> bool:
+    """Whether an eager call passes every check and is contiguous. This is the quick way to tell."""
+    return (
+        not torch.compiler.is_compiling()
+        and (isinstance(x, torch.Tensor) and x.is_contiguous())
+        and (isinstance(residual, torch.Tensor) and residual.is_contiguous())
+        and (isinstance(weight, torch.Tensor) and weight.is_contiguous())
+        and x.dtype == residual.dtype == weight.dtype == torch.bfloat16
+        and x.device == residual.device == weight.device
+        and weight.shape == (2048,)
+        and (shape := x.shape) == residual.shape
+        and (len(shape) > 0 and shape[-1] == 2048)
+        and not (
+            torch.is_grad_enabled()
+            and (x.requires_grad or residual.requires_grad or weight.requires_grad)
+        )
+    )
+
+
 def _normalize(
     hidden_states: torch.Tensor,
     residual: torch.Tensor,
@@ -140,20 +164,20 @@ def _normalize(
     out: torch.Tensor,
     callers_out: bool,
 ) -> None:
-    rows = hidden_states.numel() // 2048
-    if rows == 0:
+    if hidden_states.numel() == 0:
         return
-    tile = TILES[_target(hidden_states.device)]
     if callers_out:
         _check_writable("out", out, hidden_states=hidden_states, residual=residual, weight=weight)
-    if hidden_states.is_contiguous() and residual.is_contiguous() and out.is_contiguous():
-        layouts, variant = (None, None, None), "contiguous"
-    else:
-        hidden_states, x_layout = _with_layout(hidden_states)
-        residual, residual_layout = _with_layout(residual)
-        out, out_layout = _with_layout(out, written="out")
-        layouts, variant = (x_layout, residual_layout, out_layout), None
+    hidden_states, x_layout = _with_layout(hidden_states)
+    residual, residual_layout = _with_layout(residual)
+    out, out_layout = _with_layout(out, written="out")
     tensors = (hidden_states, residual, weight.contiguous(), out)
+    _launch_rows(tensors, (x_layout, residual_layout, out_layout))
+
+
+def _launch_rows(tensors: tuple, layouts=(None, None, None)) -> None:
+    rows, tile = tensors[0].numel() // 2048, TILES[_target(tensors[0].device)]
+    variant = None if any(layouts) else "contiguous"
     _launch(fused_add_rmsnorm_kernel, tile, (rows, 1, 1), tensors, layouts, variant)
 
 
@@ -253,5 +277,9 @@ def _launch(kernel, tile, grid: tuple, tensors: tuple, others: tuple = (), varia
     with torch.cuda.device(device):
         compiled = kernel[grid](*tensors, *others, *constants, **options)
     if _CAN_LAUNCH_DIRECTLY and key and variant is not None and compiled is not None:
-        setup = (compiled.function, compiled.packed_metadata, None, None, None)  # no profiler hooks
-        _COMPILED[key] = (compiled, compiled.run, setup, constants)
+        run, setup = compiled.run, (compiled.function,)
+        if triton.__version__.startswith("3.6.") and torch.version.cuda:
+            # Here `run` only adds scratch memory, which these kernels do not use.
+            run, setup = run.launch, (*setup, False, run.launch_pdl, None, None)
+        no_hooks = (None, None, None)
+        _COMPILED[key] = (compiled, run, (*setup, compiled.packed_metadata, *no_hooks), constants)

@@ -122,6 +122,11 @@ def run(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, *, out: torch.Tensor | None = None
 ) -> torch.Tensor:
     """Return the normalized rows, in `out` if it is given."""
+    if out is None and _is_usual(x, weight, bias):
+        out = torch.empty_like(x, dtype=torch.float16)
+        _launch_rows((x, weight, bias, out))
+        return out
+
     _check("x", x, torch.float32)
     shape, device = x.shape, x.device
     if not shape or shape[-1] != 384:
@@ -146,22 +151,40 @@ def warmup(device: torch.device | str = "cuda") -> None:
     run(row, vector, vector)
 
 
+def _is_usual(x, weight, bias) -> bool:
+    """Whether an eager call passes every check and is contiguous. This is the quick way to tell."""
+    return (
+        not torch.compiler.is_compiling()
+        and (isinstance(x, torch.Tensor) and x.is_contiguous())
+        and (isinstance(weight, torch.Tensor) and weight.is_contiguous())
+        and (isinstance(bias, torch.Tensor) and bias.is_contiguous())
+        and x.dtype == weight.dtype == bias.dtype == torch.float32
+        and x.device == weight.device == bias.device
+        and weight.shape == bias.shape == (384,)
+        and (len(shape := x.shape) > 0 and shape[-1] == 384)
+        and not (
+            torch.is_grad_enabled()
+            and (x.requires_grad or weight.requires_grad or bias.requires_grad)
+        )
+    )
+
+
 def _normalize(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, out: torch.Tensor, callers_out: bool
 ) -> None:
-    rows = x.numel() // 384
-    if rows == 0:
+    if x.numel() == 0:
         return
-    tile = TILES[_target(x.device)]
     if callers_out:
         _check_writable("out", out, x=x, weight=weight, bias=bias)
-    if x.is_contiguous() and out.is_contiguous():
-        layouts, variant = (None, None), "contiguous"
-    else:
-        x, x_layout = _with_layout(x)
-        out, out_layout = _with_layout(out, written="out")
-        layouts, variant = (x_layout, out_layout), None
+    x, x_layout = _with_layout(x)
+    out, out_layout = _with_layout(out, written="out")
     tensors = (x, weight.contiguous(), bias.contiguous(), out)
+    _launch_rows(tensors, (x_layout, out_layout))
+
+
+def _launch_rows(tensors: tuple, layouts=(None, None)) -> None:
+    rows, tile = tensors[0].numel() // 384, TILES[_target(tensors[0].device)]
+    variant = None if any(layouts) else "contiguous"
     grid = ((rows + tile.block_rows - 1) // tile.block_rows, 1, 1)
     _launch(layernorm_kernel, tile, grid, tensors, (rows, *layouts), variant)
 
@@ -262,5 +285,9 @@ def _launch(kernel, tile, grid: tuple, tensors: tuple, others: tuple = (), varia
     with torch.cuda.device(device):
         compiled = kernel[grid](*tensors, *others, *constants, **options)
     if _CAN_LAUNCH_DIRECTLY and key and variant is not None and compiled is not None:
-        setup = (compiled.function, compiled.packed_metadata, None, None, None)  # no profiler hooks
-        _COMPILED[key] = (compiled, compiled.run, setup, constants)
+        run, setup = compiled.run, (compiled.function,)
+        if triton.__version__.startswith("3.6.") and torch.version.cuda:
+            # Here `run` only adds scratch memory, which these kernels do not use.
+            run, setup = run.launch, (*setup, False, run.launch_pdl, None, None)
+        no_hooks = (None, None, None)
+        _COMPILED[key] = (compiled, run, (*setup, compiled.packed_metadata, *no_hooks), constants)
