@@ -1,12 +1,13 @@
-"""Finds the generated files that a command line names."""
+"""A project's generated files: which ones a command names, and bringing them up to date."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kgen import header
+from kgen import header, output, tunings
 from kgen.errors import KgenError, unknown
 from kgen.manifest import FILE_NAME, Manifest, load
+from kgen.render import Rendered, render_all
 from kgen.spec import Spec
 
 
@@ -14,6 +15,18 @@ from kgen.spec import Spec
 class Kernel:
     spec: Spec
     path: Path
+
+
+def update(specs: Sequence[Spec], folder: Path, store: Path) -> tuple[Rendered, list[Path]]:
+    """Render into the folder with the tunings in `store`. Also returns the files that changed."""
+    written: dict[Path, None] = {}
+    while True:
+        used = tunings.read(store)
+        rendered = render_all(specs, used)
+        written |= dict.fromkeys(output.write(folder, rendered.texts))
+        # A tuner may have saved and rendered meanwhile, and we may just have undone that.
+        if tunings.read(store) == used:
+            return rendered, list(written)
 
 
 def require_manifest(manifest: Manifest) -> None:

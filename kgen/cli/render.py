@@ -35,16 +35,15 @@ def render(context: click.Context, manifest_path: Path | None, check: bool, prun
         return
     settings = manifest.load(manifest_path)
     project.require_manifest(settings)
-    rendered = render_all(settings.specs, tunings.read(settings.tunings))
-    _warn_if_stale(rendered)
     folder = Path(common.shown(settings.out))
     if check:
-        _check(folder, rendered)
+        _check(folder, render_all(settings.specs, tunings.read(settings.tunings)))
     else:
-        _write(folder, rendered, prune)
+        _report(folder, *project.update(settings.specs, folder, settings.tunings), prune)
 
 
 def _check(folder: Path, rendered: Rendered) -> None:
+    _warn_if_stale(rendered)
     differences = list(output.differences(folder, rendered.texts))
     if differences:
         click.echo("\n".join([*differences, "Run `kgen render --prune` to mend this."]))
@@ -52,8 +51,8 @@ def _check(folder: Path, rendered: Rendered) -> None:
     click.echo(f"{len(rendered.texts)} up to date")
 
 
-def _write(folder: Path, rendered: Rendered, prune: bool) -> None:
-    written = output.write(folder, rendered.texts)
+def _report(folder: Path, rendered: Rendered, written: list[Path], prune: bool) -> None:
+    _warn_if_stale(rendered)
     for path in written:
         click.echo(f"wrote {path}")
     for path in output.orphans(folder, rendered.texts):
@@ -92,9 +91,8 @@ def _family_command(family: Family[Any]) -> click.Command:
         entry = {key: value for key, value in options.items() if value is not None}
         entry |= {"family": family.name, "tile": _parse_pins(tile)}
         kernel = spec.parse(entry, ",".join(target) or settings.targets)
-        rendered = render_all([kernel], tunings.read(settings.tunings))
+        rendered, _ = project.update([kernel], out or settings.out, settings.tunings)
         _warn_if_stale(rendered)
-        output.write(out or settings.out, rendered.texts)
         click.echo(common.shown((out or settings.out) / kernel.file_name))
 
     return command

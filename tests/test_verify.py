@@ -1,0 +1,88 @@
+"""`kgen verify`: what it runs, and what it says."""
+
+import json
+import os
+import shlex
+from pathlib import Path
+
+import pytest
+from support import ROOT, assert_refused, edit
+
+from kgen import project
+from kgen.gpu import Gpu
+from kgen.verify.job import Options
+from kgen.verify.verifier import plan
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    "kernel", project.select_on_disk(ROOT / "pyproject.toml", []), ids=lambda k: k.spec.name
+)
+def test_the_showcase_verifies_and_compiles_everywhere(kernel, assert_verifies):
+    report = assert_verifies(kernel)
+    reached = {check.architecture for check in report.checks if check.status == "passed"}
+    assert reached >= {"sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"}
+
+
+def test_a_failure_names_the_case_the_element_and_a_command_that_repeats_it(kgen):
+    path = Path(kgen("render", "rmsnorm", "--hidden-size", 64).stdout.strip())
+    edit(path, "tl.constexpr(1e-5)", "tl.constexpr(1e-6)")
+    result = kgen("verify", path, "--no-gpu", "--case", "tiny values")
+    assert result.exit_code == 1
+    assert f"FAIL {path}" in result.stdout and "worst: result[" in result.stdout
+
+    command = result.stdout.split("repeat with: ")[1].splitlines()[0]
+    repeated = kgen(*shlex.split(command)[1:], "--no-gpu", "--json")
+    (report,) = json.loads(repeated.stdout)["files"]
+    assert (report["passed"], report["proved"]) == (False, ["compiled"])
+    statuses = {(check["method"], check["status"]) for check in report["checks"]}
+    assert statuses == {("interpreted", "failed"), ("compiled", "passed"), ("gpu", "not run")}
+
+
+def test_it_tests_the_bytes_on_disk_after_an_edit_of_the_same_length(write_kernel, verifier):
+    kernel, options = write_kernel("rmsnorm", hidden_size=64), Options(only="tiny values")
+    assert verifier.verify(kernel, options).passed
+    before = kernel.path.stat()
+    edit(kernel.path, "HIDDEN + EPS", "HIDDEN * EPS")
+    os.utime(kernel.path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert not verifier.verify(kernel, options).passed
+
+
+def test_code_that_only_the_interpreter_accepts_fails(write_kernel, verifier):
+    kernel = write_kernel("rmsnorm", hidden_size=64)
+    edit(kernel.path, "    out = x *", "    assert [n for n in {1}]\n    out = x *")
+    methods = {check.method for check in verifier.verify(kernel, Options(only="normal")).failures}
+    assert "compiled" in methods and "interpreted" not in methods
+
+
+def test_a_file_that_cannot_be_imported_fails(write_kernel, verifier):
+    kernel = write_kernel("rmsnorm", hidden_size=64)
+    edit(kernel.path, "import math", "import maths")
+    assert {check.name for check in verifier.verify(kernel, Options()).failures} == {"import"}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "on_gpu", "interpreted"),
+    [
+        ("sm_90", ["h100", "portable"], ["a100"]),
+        ("sm_89", ["portable"], ["h100", "a100"]),
+        (None, [], ["h100", "a100", "portable"]),
+    ],
+)
+def test_every_set_of_tiles_runs_somewhere(architecture, on_gpu, interpreted, write_kernel):
+    kernel = write_kernel("rmsnorm", hidden_size=8, targets=["h100", "a100"])
+    jobs = list(plan(kernel, Options(), architecture and Gpu("", architecture, "", "")))
+    assert [job.tiles.name for job in jobs if job.method == "gpu"] == on_gpu
+    assert [job.tiles.name for job in jobs if job.method == "interpreted"] == interpreted
+
+
+def test_what_cannot_be_verified_is_refused(kgen):
+    Path("plain.py").write_text("x = 1\n")
+    assert_refused(kgen("verify", "plain.py"), "no kgen header")
+    Path("kgen.toml").write_text('[[kernel]]\nfamily = "rmsnorm"\nhidden_size = 8\nname = "k"\n')
+    assert_refused(kgen("verify"), "run `kgen render`")
+    kgen("render")
+    edit(Path("kgen.toml"), "8", "16")
+    assert_refused(kgen("verify", "k"), "other parameters")
+    edit(Path("generated/k.py"), "format = 1", "format = 2")
+    assert_refused(kgen("verify", "generated/k.py"), "format 2", "upgrade")
