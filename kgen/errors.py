@@ -2,8 +2,10 @@
 
 import difflib
 import reprlib
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 class KgenError(ValueError):
@@ -42,3 +44,23 @@ def describe(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
     return f"{type(error).__name__}: {' '.join(str(error).split())[-400:]}"
+
+
+@contextmanager
+def users_code(folder: Path | None) -> Iterator[None]:
+    """Report a fault in the Python or the templates under `folder` by its file and line."""
+    try:
+        yield
+    except Exception as error:
+        if folder is None or isinstance(error, KgenError):
+            raise
+        raise KgenError(f"{_place_in(folder, error)}: {describe(error)}") from None
+
+
+def _place_in(folder: Path, error: BaseException) -> str:
+    """The last line under `folder` that led to the error, as `file:line`."""
+    places = [(f.filename, f.lineno) for f in traceback.extract_tb(error.__traceback__)]
+    # Syntax errors, Python's and Jinja's alike, carry their own place.
+    places.append((str(getattr(error, "filename", "")), getattr(error, "lineno", None)))
+    inside = [f"{file}:{line}" for file, line in places if Path(file).is_relative_to(folder)]
+    return inside[-1] if inside else str(folder)

@@ -7,6 +7,7 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from kgen import fields
@@ -63,6 +64,13 @@ class Family(ABC, Generic[ParametersT]):
     parameters_type: type[ParametersT]
     tile_types: Sequence[type]  # all that its stages can have
     template: str
+    folder: Path | None = None  # where a project's own family was found; its templates are there
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker looks the family up again, which also imports a project's own."""
+        from kgen import families
+
+        return (families.load_own, (self.folder,)) if self.folder else (families.find, (self.name,))
 
     @property
     def kernel_templates(self) -> Sequence[str]:

@@ -69,6 +69,19 @@ def write_all(texts: Mapping[Path, str], durable: bool = False) -> None:
                 draft.unlink()
 
 
+def write_new(path: Path, text: str) -> None:
+    """Write a file that must not exist yet, even if another process is racing to make it."""
+    try:
+        path.touch(exist_ok=False)
+    except OSError as error:
+        raise KgenError(f"{path}: cannot create it: {error.strerror}") from None
+    try:
+        write_all({path: text}, durable=True)
+    except KgenError:
+        path.unlink()
+        raise
+
+
 def check_format(version: object, newest: int) -> None:
     """Refuse a stored file that this release cannot be sure to read whole."""
     if type(version) is not int or version < 1:

@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from kgen import fields, files, manifest, spec
+from kgen import families, fields, files, manifest, spec
 from kgen.errors import KgenError, within
 from kgen.spec import Spec
 
@@ -34,8 +34,8 @@ def write(kernel: Spec) -> str:
     return "\n".join(lines)
 
 
-def read(path: Path) -> Spec:
-    """The spec that a generated file was rendered from."""
+def read(path: Path, root: Path | None = None) -> Spec:
+    """The spec that a generated file was rendered from, in the project at `root` or nearby."""
     text = files.read_text(path)
     with within(path):
         block = _SPEC_BLOCK.search(text)
@@ -43,7 +43,8 @@ def read(path: Path) -> Spec:
             raise KgenError("has no kgen header, so what it should compute is unknown")
         entry = manifest.parse_toml(re.sub(r"^# ?", "", block[1], flags=re.MULTILINE))
         files.check_format(entry.pop("format", None), FORMAT)
-        return spec.parse(entry)
+        root = root or families.project_root(path.parent) or families.project_root(Path.cwd())
+        return spec.parse(entry, root=root)
 
 
 def is_generated(text: str) -> bool:

@@ -1,9 +1,11 @@
 """Imports generated source, and steers which of its tiles a call takes."""
 
+import hashlib
 import itertools
 import linecache
 import math
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,25 +17,42 @@ from kgen.spec import Spec
 from kgen.targets import Target
 
 _serial = itertools.count()
+_loading = threading.Lock()
 
 
 def load_file(path: Path) -> ModuleType:
     return load_source(files.read_text(path), str(path.resolve()))
 
 
-def load_source(source: str, file_name: str | None = None) -> ModuleType:
+def load_source(source: str, file_name: str | None = None, name: str | None = None) -> ModuleType:
     """A new module from exactly this text.
 
     Python's bytecode cache and `linecache`, from which Triton reads kernels, both trust a file's
     size and time, so either could serve an older version of a file that was just edited.
     """
-    module = ModuleType(f"kgen_loaded_{next(_serial)}")
+    module = ModuleType(name or f"kgen_loaded_{next(_serial)}")
     module.__file__ = file_name or f"{module.__name__}.py"
     lines = source.splitlines(keepends=True)
     linecache.cache[module.__file__] = (len(source), None, lines, module.__file__)
     sys.modules[module.__name__] = module
-    exec(compile(source, module.__file__, "exec"), module.__dict__)
+    try:
+        exec(compile(source, module.__file__, "exec"), module.__dict__)
+    except BaseException:
+        del sys.modules[module.__name__]
+        raise
     return module
+
+
+def load_once(source: str, file_name: str) -> ModuleType:
+    """The one module for this text. Its name is the same in every process, and so is that of its
+    torch operator, which lets torch.compile's cache work."""
+    name = f"kgen_{content_hash(source)}"
+    with _loading:
+        return sys.modules.get(name) or load_source(source, file_name, name)
+
+
+def content_hash(source: str) -> str:
+    return hashlib.sha256(source.encode()).hexdigest()[:16]
 
 
 def bucket_limits(module: ModuleType, spec: Spec, target: Target) -> list[int]:

@@ -30,6 +30,10 @@ class Manifest:
     targets: tuple[str, ...] = spec.DEFAULT_TARGETS
     specs: tuple[Spec, ...] = ()
 
+    @property
+    def root(self) -> Path:
+        return self.path.parent if self.path else Path.cwd()
+
 
 def find(folder: Path) -> Path | None:
     """The nearest `kgen.toml`, or `pyproject.toml` with a `[tool.kgen]`, from here upward."""
@@ -60,7 +64,7 @@ def load(path: Path | None = None) -> Manifest:
             out=path.parent / _path(table, "out", DEFAULT_OUT),
             tunings=path.parent / _path(table, "tunings", DEFAULT_TUNINGS),
             targets=targets,
-            specs=_specs(table.get("kernel", []), targets),
+            specs=_specs(table.get("kernel", []), targets, path.parent),
         )
 
 
@@ -96,7 +100,7 @@ def _path(table: dict[str, Any], key: str, default: str) -> str:
     return value.replace("\\", "/")  # as typed on Windows
 
 
-def _specs(entries: object, targets: tuple[str, ...]) -> tuple[Spec, ...]:
+def _specs(entries: object, targets: tuple[str, ...], root: Path) -> tuple[Spec, ...]:
     if not isinstance(entries, list):
         raise KgenError("kernel: write each entry as [[kernel]], with double brackets")
     grids = []
@@ -112,7 +116,7 @@ def _specs(entries: object, targets: tuple[str, ...]) -> tuple[Spec, ...]:
     for number, grid in enumerate(grids, start=1):
         with within(f"kernel {number}"):
             for entry in _combinations(grid):
-                specs.append(spec.parse(entry, targets))
+                specs.append(spec.parse(entry, targets, root))
                 _claim_name(specs[-1].name, number, owners)
     return tuple(specs)
 

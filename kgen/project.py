@@ -55,7 +55,7 @@ def select(manifest: Manifest, names: Sequence[str]) -> list[Kernel]:
         if name in listed:
             kernels.append(listed[name])
         elif _is_path(name) or path.is_file():
-            kernels.append(Kernel(header.read(path), path))
+            kernels.append(Kernel(header.read(path, manifest.root), path))
         else:
             require_manifest(manifest)
             raise unknown("kernel", name, listed)
@@ -64,15 +64,16 @@ def select(manifest: Manifest, names: Sequence[str]) -> list[Kernel]:
 
 def select_on_disk(manifest_path: Path | None, names: Sequence[str]) -> list[Kernel]:
     """Kernels as their files describe them. Files that are named by path need no manifest."""
-    if names and all(map(_is_path, names)):
+    if names and all(map(_is_path, names)) and manifest_path is None:
         return [Kernel(header.read(Path(name)), Path(name)) for name in dict.fromkeys(names)]
-    return list(map(_on_disk, select(load(manifest_path), names)))
+    manifest = load(manifest_path)
+    return [_on_disk(kernel, manifest.root) for kernel in select(manifest, names)]
 
 
-def _on_disk(kernel: Kernel) -> Kernel:
+def _on_disk(kernel: Kernel, root: Path) -> Kernel:
     if not kernel.path.exists():
         raise KgenError(f"{kernel.path}: does not exist; run `kgen render` first")
-    found = header.read(kernel.path)
+    found = header.read(kernel.path, root)
     if (found.family, found.parameters) != (kernel.spec.family, kernel.spec.parameters):
         raise KgenError(f"{kernel.path}: was rendered from other parameters; run `kgen render`")
     return Kernel(found, kernel.path)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kgen import fields, header, templating, tiles
+from kgen.errors import users_code
 from kgen.family import Stage
 from kgen.spec import Spec
 from kgen.tiles import Choice, Tables
@@ -33,8 +34,9 @@ class TileTable:
 def render_all(specs: Iterable[Spec], project: Tunings) -> Rendered:
     rendered = Rendered({}, [])
     for spec in specs:
-        tables = tiles.choose(spec, project)
-        rendered.texts[spec.file_name] = render(spec, tables)
+        with users_code(spec.family.folder):
+            tables = tiles.choose(spec, project)
+            rendered.texts[spec.file_name] = render(spec, tables)
         if tiles.is_stale(tables):
             rendered.stale.append(spec.name)
     return rendered
@@ -46,17 +48,16 @@ def render(spec: Spec, tables: Tables) -> str:
         stage: [choice.tile for row in table.values() for choice in row]
         for stage, table in tables.items()
     }
-    template = templating.environment().get_template(spec.family.template)
-    return template.render(
-        parameters,
-        **spec.family.template_variables(spec.parameters, used),
-        header=header.write(spec),
-        family=spec.family.name,
-        digest=hashlib.sha256(json.dumps(parameters).encode()).hexdigest()[:8],
-        gpus=spec.all_targets[:-1],
-        tables=[_tile_table(spec, stage, tables) for stage in spec.stages],
-        any_pdl=any(getattr(tile, "pdl", False) for stage in used.values() for tile in stage),
-    )
+    common = {
+        "header": header.write(spec),
+        "family": spec.family.name,
+        "digest": hashlib.sha256(json.dumps(parameters).encode()).hexdigest()[:8],
+        "gpus": spec.all_targets[:-1],
+        "tables": [_tile_table(spec, stage, tables) for stage in spec.stages],
+        "any_pdl": any(getattr(tile, "pdl", False) for stage in used.values() for tile in stage),
+    }
+    own = spec.family.template_variables(spec.parameters, used)
+    return templating.fill(spec.family, {**parameters, **own, **common})
 
 
 def _tile_table(spec: Spec, stage: Stage[Any], tables: Tables) -> TileTable:

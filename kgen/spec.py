@@ -6,10 +6,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from kgen import families, fields, targets
-from kgen.errors import KgenError, quote, unknown, within
+from kgen.errors import KgenError, quote, unknown, users_code, within
 from kgen.family import Family, Stage
 from kgen.targets import PORTABLE, Target
 
@@ -51,12 +52,19 @@ class Spec:
         }
 
 
-def parse(entry: object, default_targets: object = DEFAULT_TARGETS) -> Spec:
-    """Validate one entry of a manifest, a header or a command line."""
+def parse(
+    entry: object, default_targets: object = DEFAULT_TARGETS, root: Path | None = None
+) -> Spec:
+    """Validate one entry of a manifest, a header or a command line, for the project at `root`."""
     table = fields.normalize_keys(entry)
     if "family" not in table:
-        raise KgenError(f"family is required ({', '.join(families.built_in())})")
-    family = families.find(table["family"])
+        raise KgenError(f"family is required ({', '.join(families.names(root))})")
+    family = families.find(table["family"], root)
+    with users_code(family.folder):
+        return _parse_for(family, table, default_targets)
+
+
+def _parse_for(family: Family[Any], table: dict[str, Any], default_targets: object) -> Spec:
     declared = fields.fields_of(family.parameters_type)
     fields.normalize_keys(table, [*declared, "family", "name", "targets", "tile"])
     parameters = fields.parse(

@@ -27,6 +27,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
 
 
+@pytest.fixture(autouse=True)
+def _private_jit_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("KGEN_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "jit"))
+
+
 @pytest.fixture
 def device():
     return "cuda" if HAS_GPU else "cpu"

@@ -1,8 +1,12 @@
 """Helpers that several test files share."""
 
+import importlib.util
 import subprocess
 import sys
+from importlib.machinery import ModuleSpec
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parent.parent
 
@@ -30,3 +34,21 @@ def edit(path, old, new):
     text = path.read_text()
     assert old in text
     path.write_text(text.replace(old, new))
+
+
+def import_peer(name):
+    """One module of a published package, without the package's `__init__` and all that it needs.
+
+    `make test` puts these packages on the path. Without them, the test is skipped.
+    """
+    top, *below = name.split(".")
+    found = importlib.util.find_spec(top) if top not in sys.modules else sys.modules[top].__spec__
+    if found is None:
+        pytest.skip(f"needs `pip install --no-deps {top}`")
+    folder = Path(found.submodule_search_locations[0])
+    for depth in range(len(below)):
+        package = ".".join([top, *below[:depth]])
+        location = ModuleSpec(package, None, is_package=True)
+        location.submodule_search_locations.append(str(folder.joinpath(*below[:depth])))
+        sys.modules.setdefault(package, importlib.util.module_from_spec(location))
+    return importlib.import_module(name)

@@ -7,8 +7,10 @@ from typing import Any
 import click
 
 from kgen.cli.bench import bench
+from kgen.cli.export import export
 from kgen.cli.listing import list_families
 from kgen.cli.render import render
+from kgen.cli.start import init, new
 from kgen.cli.tune import tune
 from kgen.cli.verify import verify
 from kgen.errors import KgenError
@@ -45,7 +47,7 @@ class _Main(click.Group):
 
 @click.group(
     cls=_Main,
-    commands=[list_families, render, verify, tune, bench],
+    commands=[init, list_families, render, verify, tune, bench, new, export],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="kgen")

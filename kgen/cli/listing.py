@@ -1,5 +1,6 @@
 """`kgen list`"""
 
+from pathlib import Path
 from typing import Any
 
 import click
@@ -13,11 +14,12 @@ from kgen.family import Family
 @click.argument("family", required=False)
 def list_families(family: str | None) -> None:
     """Show the families, or one family's parameters and tiles."""
+    root = families.project_root(Path.cwd())
     if family is not None:
-        return _describe(families.find(family))
+        return _describe(families.find(family, root))
     table = common.table("family", "computes")
-    for each in families.built_in().values():
-        table.add_row(each.name, each.summary)
+    for name in families.names(root):
+        table.add_row(name, families.find(name, root).summary)
     common.console().print(table)
 
 

@@ -12,12 +12,17 @@ from kgen.family import Family
 from kgen.render import Rendered, render_all
 
 
+def _root(context: click.Context) -> Path | None:
+    named: Path | None = context.params.get("manifest_path")
+    return named.parent if named else families.project_root(Path.cwd())
+
+
 class _FamilyCommands(click.Group):
     def list_commands(self, context: click.Context) -> list[str]:
-        return list(families.built_in())
+        return families.names(_root(context))
 
     def get_command(self, context: click.Context, name: str) -> click.Command:
-        return _family_command(families.find(name))
+        return _family_command(families.find(name, _root(context)))
 
 
 @click.group(cls=_FamilyCommands, invoke_without_command=True, subcommand_metavar="[FAMILY ...]")
@@ -90,7 +95,7 @@ def _family_command(family: Family[Any]) -> click.Command:
         settings = manifest.load(manifest_path or context.parent.params["manifest_path"])
         entry = {key: value for key, value in options.items() if value is not None}
         entry |= {"family": family.name, "tile": _parse_pins(tile)}
-        kernel = spec.parse(entry, ",".join(target) or settings.targets)
+        kernel = spec.parse(entry, ",".join(target) or settings.targets, _root(context.parent))
         rendered, _ = project.update([kernel], out or settings.out, settings.tunings)
         _warn_if_stale(rendered)
         click.echo(common.shown((out or settings.out) / kernel.file_name))

@@ -1,0 +1,36 @@
+"""`kgen init` and `kgen new`"""
+
+from pathlib import Path
+
+import click
+
+from kgen import manifest, starter
+from kgen.cli import common
+from kgen.errors import KgenError
+from kgen.models import config, kernels
+
+
+@click.command()
+@click.option("--model", metavar="PATH | HUB_ID", help="A config.json, its folder, or a hub id.")
+@click.option("--tp", type=click.IntRange(min=1), help="Shard the GEMMs over this many GPUs.")
+@click.option("--dtype", help="In place of the model's own.")
+@click.option("--target", multiple=True, metavar="GPU", help="May be repeated. [default: h100]")
+def init(model: str | None, tp: int | None, dtype: str | None, target: tuple[str, ...]) -> None:
+    """Write a kgen.toml here: a commented starter, or all the kernels of a model."""
+    starter.require_no_manifest(Path.cwd())
+    if model is None and (tp or dtype):
+        raise KgenError("--tp and --dtype describe a model; name one with --model")
+    entries = starter.EXAMPLE
+    if model is not None:
+        entries = kernels.entries(config.load(model, dtype), tp or 1)
+    path = starter.write_manifest(Path.cwd(), entries, target)
+    click.echo(f"wrote {common.shown(path)}; next: kgen render && kgen verify")
+
+
+@click.command()
+@click.argument("name")
+@common.manifest_option
+def new(name: str, manifest_path: Path | None) -> None:
+    """Start a family of your own, and add it to the manifest."""
+    for path in starter.write_family(name, manifest.load(manifest_path)):
+        click.echo(f"wrote {common.shown(path)}")

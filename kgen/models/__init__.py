@@ -1,0 +1,1 @@
+"""From a Hugging Face model's config.json to the kernels that the model runs."""

@@ -1,0 +1,121 @@
+"""`kgen init`, with and without a model."""
+
+import json
+from pathlib import Path
+
+import pytest
+from support import assert_refused
+
+from kgen import manifest
+from kgen.models import config
+from kgen.models.architectures import ARCHITECTURES
+
+LLAMA_8B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "rms_norm_eps": 1e-05,
+    "torch_dtype": "bfloat16",
+}
+
+
+def init(kgen, text, *options):
+    Path("config.json").write_bytes(text if isinstance(text, bytes) else json.dumps(text).encode())
+    return kgen("init", "--model", ".", *options)
+
+
+def names():
+    return [kernel.name for kernel in manifest.load().specs]
+
+
+def test_the_starter_renders(kgen):
+    assert kgen("init", "--target", "A100").exit_code == 0
+    assert manifest.load().targets == ("a100",)
+    assert "2 written" in kgen("render").stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("kgen.toml", "mine"), ("pyproject.toml", "[tool.kgen]")]
+)
+def test_a_manifest_is_never_overwritten_or_hidden(name, text, kgen, tmp_path):
+    Path(name).write_text(text)
+    assert_refused(kgen("init"), name, "left alone")
+    assert [path.read_text() for path in tmp_path.iterdir()] == [text]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "shapes"),
+    [
+        (1, [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (128256, 4096)]),
+        (4, [(1536, 4096), (4096, 1024), (7168, 4096), (4096, 3584), (32064, 4096)]),
+        (16, [(512, 4096), (4096, 256), (1792, 4096), (4096, 896), (8016, 4096)]),
+    ],
+)
+def test_llama_8b(ranks, shapes, kgen):
+    init(kgen, LLAMA_8B, "--tp", ranks)
+    assert names()[:2] == ["rmsnorm_h4096_bf16_llama", "fused_add_rmsnorm_h4096_bf16_llama_return"]
+    gemms = [kernel.parameters for kernel in manifest.load().specs[2:]]
+    assert [(gemm.n, gemm.k) for gemm in gemms] == shapes
+    assert [gemm.epilogue for gemm in gemms] == ["none", "none", "silu_mul", "none", "none"]
+
+
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+@pytest.mark.parametrize("given", [{}, {"hidden_size": 1024, "num_attention_heads": 32}])
+def test_missing_keys_mean_what_they_mean_to_transformers(model_type, given, tmp_path):
+    theirs = pytest.importorskip("transformers").AutoConfig.for_model(model_type, **given)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, **given}))
+    ours = vars(config.load(str(tmp_path)).config)
+    assert ours.pop("dtype") == "float32"
+    unstated = {"head_dim": theirs.hidden_size // theirs.num_attention_heads}
+    assert ours == {key: getattr(theirs, key, unstated.get(key, False)) for key in ours}
+
+
+def test_multimodal_gemma_3_gives_its_language_model(kgen):
+    text = {"hidden_size": 2560, "intermediate_size": 10240}
+    init(kgen, {"model_type": "gemma3", "torch_dtype": "bfloat16", "text_config": text})
+    assert names()[:2] == [f"rmsnorm_h{n}_bf16_eps1em06_weight_offset1" for n in (2560, 256)]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("\n", "\r\n"),
+        ("{", "\ufeff{"),
+        ("bfloat16", "BF16"),
+        ("bfloat16", "torch.bfloat16"),
+        ("torch_dtype", "dtype"),
+        ("llama", "LLaMA"),
+        ("hidden_size", "Hidden_Size"),
+        ("4096", '"4096"'),
+        ("{", '{"head_dim": null, "quantization_config": null,'),
+    ],
+)
+def test_other_spellings_mean_the_same(old, new, tmp_path):
+    text = json.dumps(LLAMA_8B, indent=2)
+    (tmp_path / "plain.json").write_text(text)
+    (tmp_path / "saved.json").write_bytes(text.replace(old, new).encode())
+    assert config.load(str(tmp_path / "saved.json")) == config.load(str(tmp_path / "plain.json"))
+
+
+@pytest.mark.parametrize(
+    ("document", "options", "words"),
+    [
+        ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, [], ["MambaForCausalLM"]),
+        (LLAMA_8B, ["--tp", 3], ["--tp 3", "num_attention_heads"]),
+        (LLAMA_8B, ["--dtype", "int8"], ["--dtype", "int8"]),
+        (LLAMA_8B | {"hidden_size": "wide"}, [], ["hidden_size", "wide"]),
+        (LLAMA_8B | {"quantization_config": {"bits": 4}}, [], ["quantized"]),
+        (b"{,}", [], ["not valid JSON"]),
+        (b"[]", [], ["table"]),
+    ],
+)
+def test_a_model_that_cannot_be_read_is_named(document, options, words, kgen):
+    assert_refused(init(kgen, document, *options), *words)
+    assert not Path("kgen.toml").exists()
+
+
+def test_a_missing_path_is_named(kgen):
+    assert_refused(kgen("init", "--model", "./absent"), "absent", "cannot read")
