@@ -1,0 +1,61 @@
+"""Where a patch gets its kernels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from kgen import fields, files, header, loader, spec
+from kgen.errors import KgenError
+from kgen.just_in_time import jit
+from kgen.patching.swap import UnsupportedError
+from kgen.spec import Spec
+
+# A vendored file may set these as it likes, since it then still computes what was asked for.
+_FREE_PARAMETERS = ("coerce", "batch_invariant")
+
+
+@dataclass(frozen=True)
+class Found:
+    name: str
+    run: Callable[..., Any]
+
+
+class Source(Protocol):
+    def find(self, family: str, **parameters: Any) -> Found:
+        """Raises UnsupportedError if there is no such kernel."""
+
+
+class JustInTime:
+    def find(self, family: str, **parameters: Any) -> Found:
+        return Found(_wanted(family, parameters).name, jit(family, **parameters).run)
+
+
+class Folder:
+    """Generated files, known by their headers, whatever their names."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        paths = [p for p in sorted(folder.glob("*.py")) if header.is_generated(files.read_text(p))]
+        if not paths:
+            raise KgenError(f"{folder}: holds no generated files; run `kgen render` first")
+        self._paths = {_identity(header.read(path)): path for path in paths}
+
+    def find(self, family: str, **parameters: Any) -> Found:
+        wanted = _wanted(family, parameters)
+        path = self._paths.get(_identity(wanted))
+        if path is None:
+            raise UnsupportedError(f"{self._folder} has no kernel like {wanted.name}")
+        return Found(path.stem, loader.load_once(files.read_text(path), str(path.resolve())).run)
+
+
+def _wanted(family: str, parameters: dict[str, Any]) -> Spec:
+    try:
+        return spec.parse({"family": family, **parameters})
+    except KgenError as error:
+        raise UnsupportedError(f"outside what {family} can do: {error}") from None
+
+
+def _identity(kernel: Spec) -> tuple[object, ...]:
+    values = fields.values_of(kernel.parameters)
+    return (kernel.family.name, *(v for name, v in values.items() if name not in _FREE_PARAMETERS))

@@ -1,0 +1,172 @@
+"""`kgen.patch` on transformers' language models."""
+
+import copy
+import gc
+from pathlib import Path
+
+import pytest
+import torch
+
+import kgen as library
+from kgen.models.architectures import ARCHITECTURES
+
+
+@torch.no_grad()
+def logits(model):
+    return model(torch.tensor([[5, 9, 2], [7, 1, 3]], device=model.device)).logits
+
+
+def assert_same_logits(got, expected):
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+
+
+def storage_bytes(tensors):
+    return sum(
+        {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values()
+    )
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        *((name, {}) for name in ARCHITECTURES),
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+    ],
+)
+def test_the_manifest_from_init_is_just_what_patch_needs(
+    model_type, options, tiny_model, kgen, launches
+):
+    model = tiny_model(model_type, **options)
+    expected = logits(model)
+    model.config.save_pretrained("model")
+    assert kgen("init", "--model", "model").exit_code == kgen("render").exit_code == 0
+
+    patch = library.patch(model, "generated")
+    assert list(patch.left) == ["model.embed_tokens"]
+    assert set(patch.swapped.values()) == {path.stem for path in Path("generated").glob("*.py")}
+    assert_same_logits(logits(model), expected)
+    architecture = ARCHITECTURES[model_type]
+    norms = (4 if architecture.gemma_style else 1) + 2 * architecture.head_norms
+    assert launches["rmsnorm"] == 2 * norms + 1
+    assert launches["fused_add_rmsnorm"] == (0 if architecture.gemma_style else 2)
+    assert launches["gemm"] >= 2 * 4 + 1
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma3_text"])
+def test_norms_round_as_transformers_do(model_type, tiny_model, device):
+    norm = tiny_model(model_type, torch.bfloat16).model.norm
+    x = torch.randn(16, 64, device=device).bfloat16()
+    with torch.no_grad():
+        expected = norm(x)
+        assert library.patch(norm).swapped
+        assert (norm(x) != expected).float().mean() < 0.005  # the other rounding: about 0.25
+
+
+def test_weights_are_neither_changed_nor_doubled_and_undo_restores_all(tiny_model, launches):
+    model = tiny_model()
+    before, expected = copy.deepcopy(model.state_dict()), logits(model)
+    parameters, size = list(model.parameters()), storage_bytes(model.parameters())
+
+    def live_bytes():
+        gc.collect()
+        return storage_bytes(
+            o for o in gc.get_objects() if type(o) in (torch.Tensor, torch.nn.Parameter)
+        )
+
+    live = live_bytes()
+    with library.patch(model):
+        logits(model)
+        torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+        assert list(model.state_dict()) == list(before)
+        assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
+        assert storage_bytes(model.parameters()) == size and live_bytes() <= live
+
+    launches.clear()
+    assert torch.equal(logits(model), expected) and not launches
+    assert not any("forward" in vars(module) for module in model.modules())
+    assert all(p.untyped_storage().nbytes() == p.nbytes for p in model.parameters())
+
+
+def test_a_patched_model_can_be_saved_loaded_copied_and_converted(tiny_model, tmp_path):
+    model, other = tiny_model(), tiny_model()
+    library.patch(model)
+    for parameter in other.parameters():
+        parameter.data *= 0.9
+    model.load_state_dict(other.state_dict())
+    expected = logits(other)
+    assert_same_logits(logits(model), expected)
+    assert_same_logits(logits(copy.deepcopy(model)), expected)
+    model.save_pretrained(tmp_path)
+    assert_same_logits(logits(type(model).from_pretrained(tmp_path).to(model.device)), expected)
+    assert torch.equal(logits(model.double()), logits(other.double()))
+
+
+def test_gradients_take_the_original_path(tiny_model, launches, device):
+    def gradients(model):
+        tokens = torch.tensor([[5, 9, 2]], device=device)
+        model(tokens, labels=tokens).loss.backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    model = tiny_model()
+    library.patch(model)
+    torch.testing.assert_close(gradients(model), gradients(tiny_model()))
+    assert not launches
+
+
+def test_hooks_on_fused_modules_still_fire(tiny_model):
+    model, plain = tiny_model(), tiny_model()
+    library.patch(model)
+    for each in (model, plain):
+        layer = each.model.layers[0]
+        for module in (layer.mlp.up_proj, layer.self_attn.k_proj, layer.post_attention_layernorm):
+            module.register_forward_hook(lambda module, inputs, output: 2 * output)
+    assert_same_logits(logits(model), logits(plain))
+
+
+def test_it_generates_the_same_tokens_with_a_cache(tiny_model, device):
+    model, prompt = tiny_model("qwen3"), torch.tensor([[5, 9, 2]], device=device)
+    expected = model.generate(prompt, max_new_tokens=3, do_sample=False)
+    with torch.inference_mode(), library.patch(model):
+        assert torch.equal(model.generate(prompt, max_new_tokens=3, do_sample=False), expected)
+
+
+def test_it_works_under_torch_compile(tiny_model, launches):
+    model = tiny_model(num_hidden_layers=1)
+    expected = logits(model)
+    library.patch(model)
+    assert_same_logits(logits(torch.compile(model, fullgraph=True, backend="eager")), expected)
+    assert launches["rmsnorm"] == 3
+
+
+def test_what_is_left_is_reported_with_its_reason(tiny_model, kgen):
+    model = tiny_model()
+    kgen("render", "rmsnorm", "--hidden-size=64", "--dtype=fp32", "--eps=1e-4", "--rounding=llama")
+    patch = library.patch(model, "generated")
+    assert len(patch.swapped) == 5
+    assert patch.left["lm_head"] == "generated has no kernel like gemm_n96_k64_fp32"
+    assert "5 like model.layers.0.input_layernorm: rmsnorm_h64" in str(patch)
+    assert "replaced already" in library.patch(model).left["model.norm"]
+    assert "meta" in library.patch(tiny_model().to("meta")).left["lm_head"]
+    with pytest.raises(library.KgenError, match="no generated files"):
+        library.patch(model, "absent")
+
+
+def test_smollm2_gives_the_same_logits_and_next_token(launches, device):
+    transformers, name = pytest.importorskip("transformers"), "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    except OSError:
+        pytest.skip(f"cannot download {name}")
+    tokens = tokenizer("The capital of France is", return_tensors="pt").input_ids.to(device)
+    with torch.no_grad():
+        truth = copy.deepcopy(model).to(device).float()(tokens).logits
+        expected = model.to(device)(tokens).logits
+        library.patch(model)
+        got = model(tokens).logits
+
+    assert (got - truth).norm() < 1.5 * (expected - truth).norm()
+    assert got[0, -1].argmax() == expected[0, -1].argmax()
+    assert tokenizer.decode(got[0, -1].argmax()) == " Paris"
+    assert (launches["rmsnorm"], launches["fused_add_rmsnorm"]) == (31, 30)
+    assert launches["gemm"] >= 4 * 30 + 1
