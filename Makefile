@@ -1,0 +1,33 @@
+# Each target sets up what it needs in .venv. Only Python 3.11 or later is assumed.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --no-compile
+
+# Tests compare kgen with a few modules of these packages, and need none of their dependencies.
+PEERS := boltz==2.2.1 flashinfer-bench==0.1.2
+
+.PHONY: demo test lint
+
+demo: $(VENV)/.kgen
+	$(BIN)/kgen render
+	$(BIN)/kgen verify
+
+test: $(VENV)/.dev
+	OMP_NUM_THREADS=1 PYTHONPATH="$${PYTHONPATH:+$$PYTHONPATH:}$(abspath $(VENV))/peers" \
+		$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(VENV)/.kgen: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.kgen
+	$(PIP) --editable '.[dev]'
+	$(PIP) --upgrade --no-deps --ignore-requires-python --target $(VENV)/peers $(PEERS)
+	touch $@
