@@ -17,6 +17,7 @@ from kgen.render import render_all  # noqa: E402
 from kgen.verify import interpreter  # noqa: E402
 from kgen.verify.job import Options  # noqa: E402
 from kgen.verify.verifier import Verifier  # noqa: E402
+from kgen.worker import Worker  # noqa: E402
 
 if not HAS_GPU:
     interpreter.mend()
@@ -58,6 +59,12 @@ def load_kernel(write_kernel):
 @pytest.fixture(scope="session")
 def verifier():
     with Verifier(use_gpu=HAS_GPU) as shared:
+        yield shared
+
+
+@pytest.fixture(scope="session")
+def interpreter_worker():
+    with Worker("interpreter") as shared:
         yield shared
 
 

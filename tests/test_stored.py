@@ -16,7 +16,11 @@ def test_a_manifest():
     first, second, third, *others = settings.specs
     assert [first.name, second.name] == ["rmsnorm_h128_bf16", "rmsnorm_h4096_bf16"]
     assert [gpu.name for gpu in first.targets] == ["h100", "a100"]
-    assert (third.name, third.pins, third.parameters.residual) == ("fused", {"num_warps": 4}, "inplace")
+    assert (third.name, third.pins, third.parameters.residual) == (
+        "fused",
+        {"num_warps": 4},
+        "inplace",
+    )
     assert [kernel.family.name for kernel in others] == ["layernorm", "gemm", "trimul", "circuit"]
 
 

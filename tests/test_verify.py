@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 from support import ROOT, assert_refused, edit
 
-from kgen import project
+from kgen import project, targets
 from kgen.gpu import Gpu
-from kgen.verify.job import Options
+from kgen.verify.job import Job, Options, perform
 from kgen.verify.verifier import plan
+from kgen.worker import Worker
 
 
 @pytest.mark.kernels
@@ -53,6 +54,15 @@ def test_code_that_only_the_interpreter_accepts_fails(write_kernel, verifier):
     edit(kernel.path, "    out = x *", "    assert [n for n in {1}]\n    out = x *")
     methods = {check.method for check in verifier.verify(kernel, Options(only="normal")).failures}
     assert "compiled" in methods and "interpreted" not in methods
+
+
+def test_a_dependent_launch_that_does_not_wait_fails(write_kernel):
+    kernel = write_kernel("rmsnorm", hidden_size=64)
+    edit(kernel.path, "tl.extra.cuda.gdc_wait()", "pass")
+    job = Job(kernel, "compiled", targets.find("h100"), Options(only="normal"), "sm_90")
+    with Worker("compiler") as worker:
+        *_, check = worker.stream(perform, job)
+    assert check.status == "failed" and "gdc_wait" in check.detail
 
 
 def test_a_file_that_cannot_be_imported_fails(write_kernel, verifier):

@@ -23,6 +23,7 @@ from kgen.verify.verifier import Verifier
 @click.option("--thorough", is_flag=True, help="On a GPU, also run the costly checks.")
 @click.option("--seed", type=int, default=0, show_default=True, help="Of the inputs.")
 @click.option("--case", "only", metavar="NAME", help="Run only the check of this name.")
+@click.option("--fail-fast", is_flag=True, help="Stop at each file's first failure.")
 @click.option("--no-gpu", is_flag=True, help="Interpret and compile even if there is a GPU.")
 @common.timeout_option
 def verify(
@@ -32,12 +33,13 @@ def verify(
     thorough: bool,
     seed: int,
     only: str | None,
+    fail_fast: bool,
     no_gpu: bool,
     timeout: float,
 ) -> None:
     """Check the generated files on disk against torch."""
     kernels = project.select_on_disk(manifest_path, names)
-    options, reports = Options(seed, thorough, only), []
+    options, reports = Options(seed, thorough, only, fail_fast), []
     with Verifier(timeout, use_gpu=not no_gpu) as verifier:
         for kernel in kernels:
             with common.status() as show:

@@ -53,6 +53,8 @@ def run_checks(job: Job) -> Iterator[Started | Check]:
         if job.method == "gpu":
             torch.cuda.synchronize()  # a faulted GPU raises here, and the worker is replaced
         yield outcome
+        if outcome.status == "failed" and job.options.fail_fast:
+            return
 
 
 def _out_of_reach(job: Job, reach: Reach) -> str | None:
@@ -111,6 +113,8 @@ class _Checks:
             with compiler.recorded_launches() as compilations:
                 case.prepare(self._module, Tensors("cpu", fill=False))()
             kernels = {compile() for compile in compilations}
+        if any(map(compiler.starts_early_without_waiting, kernels)):
+            raise MismatchError("a kernel is launched with PDL, but never calls gdc_wait")
         needs = [astuple(compiler.resources(kernel)) for kernel in kernels]
         most = Resources(*map(max, zip((0, 0, 0), *needs, strict=True)))
         if most.shared_memory > gpu.shared_memory:

@@ -41,6 +41,12 @@ def pretending(gpu: Target) -> Iterator[None]:
         yield
 
 
+def starts_early_without_waiting(kernel: Any) -> bool:
+    """A race that the interpreter cannot show, and a GPU only rarely does."""
+    early = getattr(kernel.metadata, "launch_pdl", False)
+    return bool(early) and "griddepcontrol.wait" not in kernel.asm["ptx"]
+
+
 def resources(kernel: Any) -> Resources:
     if "cubin" not in kernel.asm:
         report, registers, spilled = (

@@ -14,6 +14,7 @@ class Options:
     seed: int = 0
     thorough: bool = False
     only: str | None = None  # run only the checks with this name
+    fail_fast: bool = False  # stop at a file's first failure
 
 
 @dataclass(frozen=True)

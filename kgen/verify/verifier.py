@@ -38,7 +38,8 @@ class Verifier(ExitStack):
         def work(method: Method) -> None:
             try:
                 for job, checks in zip(jobs, results, strict=True):
-                    if job.method == method:
+                    failed = any(check.status == "failed" for done in results for check in done)
+                    if job.method == method and not (failed and options.fail_fast):
                         checks.extend(self._perform(job, progress))
                 endings.put(None)
             except Exception as error:

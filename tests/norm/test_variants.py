@@ -34,6 +34,7 @@ VARIANTS = {
 }
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize("entry", VARIANTS.values(), ids=VARIANTS)
 def test_verifies(entry, write_kernel, assert_verifies):
     assert_verifies(write_kernel(**entry))

@@ -1,0 +1,39 @@
+"""Tests the verifier by breaking generated files in the ways that kernels really break."""
+
+from dataclasses import dataclass
+
+from support import edit
+
+from kgen.verify.job import Options, perform
+from kgen.verify.report import Check
+from kgen.verify.verifier import plan
+
+SEEDS = range(20)
+
+
+@dataclass(frozen=True)
+class Mutant:
+    entry: dict  # of a manifest
+    edits: dict[str, str]
+    symptom: str  # in the failure, to show that it is the fault that was found and not a typo
+
+
+def interpreted_failures(kernel, worker, seed=0):
+    """What `kgen verify --fail-fast` finds in the interpreter, on a machine without a GPU."""
+    for job in plan(kernel, Options(seed, fail_fast=True), gpu=None):
+        if job.method == "interpreted":
+            checks = [event for event in worker.stream(perform, job) if isinstance(event, Check)]
+            assert checks
+            yield from (f"{c.name}: {c.detail}" for c in checks if c.status == "failed")
+
+
+def assert_caught(mutant, write_kernel, worker):
+    kernel = write_kernel(**mutant.entry)
+    for old, new in mutant.edits.items():
+        edit(kernel.path, old, new)
+    assert mutant.symptom in next(interpreted_failures(kernel, worker), "it passed")
+
+
+def assert_passes_on_every_seed(kernel, worker):
+    failures = {seed: list(interpreted_failures(kernel, worker, seed)) for seed in SEEDS}
+    assert {seed: found for seed, found in failures.items() if found} == {}
