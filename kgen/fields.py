@@ -1,6 +1,7 @@
 """Dataclass fields that parse what users type. Parameters and tiles are both made of them."""
 
 import dataclasses
+import functools
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
@@ -51,12 +52,7 @@ class Field:
 
 
 def integer(help: str, low: int, high: int, default: Any = REQUIRED, **options: bool) -> Any:
-    def parse(value: object) -> int:
-        number = _parse_number(value, "a whole number", low, high)
-        if number != int(number):
-            raise KgenError(f"needs a whole number, got {quote(value)}")
-        return int(number)
-
+    parse = functools.partial(parse_integer, low=low, high=high)
     return Field(help, f"{low} to {high}", parse, default, **options).declare()
 
 
@@ -94,6 +90,13 @@ def choice(help: str, *values: str, **options: bool) -> Any:
 
 def dtype(help: str, default: DType | Derived) -> Any:
     return Field(help, ", ".join(DType), DType.parse, default).declare()
+
+
+def parse_integer(value: object, low: int, high: int) -> int:
+    number = _parse_number(value, "a whole number", low, high)
+    if number != int(number):
+        raise KgenError(f"needs a whole number, got {quote(value)}")
+    return int(number)
 
 
 def _parse_number(value: object, kind: str, low: float, high: float) -> float:

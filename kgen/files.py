@@ -8,7 +8,8 @@ import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
-from kgen.errors import KgenError
+from kgen import fields
+from kgen.errors import KgenError, within
 
 MAX_BYTES = 32 * 2**20
 
@@ -84,7 +85,7 @@ def write_new(path: Path, text: str) -> None:
 
 def check_format(version: object, newest: int) -> None:
     """Refuse a stored file that this release cannot be sure to read whole."""
-    if type(version) is not int or version < 1:
-        raise KgenError(f"format needs a whole number from 1 to {newest}, got {version!r:.40}")
-    if version > newest:
-        raise KgenError(f"has format {version}, but this kgen reads up to {newest}; upgrade kgen")
+    with within("format"):
+        number = fields.parse_integer(version, 1, 1000)
+    if number > newest:
+        raise KgenError(f"has format {number}, but this kgen reads up to {newest}; upgrade kgen")

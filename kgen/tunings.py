@@ -27,7 +27,7 @@ class Key(NamedTuple):
 def key(
     family: str, parameters: Mapping[str, Any], gpu: str, stage: str, bucket: int | None
 ) -> Key:
-    text = json.dumps(parameters, sort_keys=True)
+    text = json.dumps({name: _respell(name, v) for name, v in parameters.items()}, sort_keys=True)
     return Key(family, text, gpu, stage, float("inf") if bucket is None else bucket)
 
 
@@ -136,8 +136,11 @@ def _parse_entry(entry: object) -> Tuning:
 
 
 def _respell(name: str, value: object) -> object:
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
     if not isinstance(value, str):
         return value
     if name.endswith("dtype"):
         return DType.parse(value)
-    return int(value) if value.isdecimal() else fields.normalize(value)
+    text = fields.normalize(value)
+    return int(text) if text.isdecimal() else {"true": True, "false": False}.get(text, text)

@@ -41,6 +41,8 @@ def test_saving_merges_and_sorts(tmp_path):
         ('{\n "format"', '\ufeff{"Format"'),
         ("bfloat16", "BF16"),
         ("h100", "sm_90"),
+        ('"format": 1', '"format": "1"'),
+        ('"hidden_size": 8', '"hidden_size": 8.0'),
         ("rmsnorm", "RMSNorm"),
         ('"hidden_size": 8', '"hidden-size": "8"'),
     ],
