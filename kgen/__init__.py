@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from kgen.just_in_time import jit
     from kgen.patching import Patch, patch
 
+__version__ = "0.1.0"
 __all__ = ["KgenError", "Patch", "jit", "patch"]
 
 # Imported on first use, since the command line needs neither and `patch` needs torch.

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from kgen import __version__
 from kgen.cli.bench import bench
 from kgen.cli.export import export
 from kgen.cli.listing import list_families
@@ -50,7 +51,7 @@ class _Main(click.Group):
     commands=[init, list_families, render, verify, tune, bench, new, export],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-@click.version_option(package_name="kgen")
+@click.version_option(__version__, prog_name="kgen")
 def main() -> None:
     """Render, verify and tune standalone Triton kernels.
 
