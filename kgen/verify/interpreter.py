@@ -26,7 +26,6 @@ Patch = Callable[..., Any]
 # Inline assembly by its first word. Each takes the operands as arrays.
 _INSTRUCTIONS: dict[str, Callable[..., Array]] = {
     "tanh.approx.f32": np.tanh,
-    "fence.proxy.async;": lambda: np.zeros(1),
     "prefetch.global.L2": lambda address, *_: np.zeros(address.shape),
     "cp.async.bulk.prefetch.L2.global": lambda address, *_: np.zeros(address.shape),
 }
