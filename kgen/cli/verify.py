@@ -12,7 +12,7 @@ from kgen import project
 from kgen.cli import common
 from kgen.errors import KgenError
 from kgen.verify.job import Options
-from kgen.verify.report import Check, Report
+from kgen.verify.report import Check, Report, Resources
 from kgen.verify.verifier import Verifier
 
 
@@ -99,8 +99,11 @@ def _where(check: Check) -> str:
 
 
 def _resources(checks: list[Check]) -> str:
-    needs = [dataclasses.astuple(check.resources) for check in checks if check.resources]
+    needs = [check.resources for check in checks if check.resources]
     if not needs:
         return ""
-    shared, registers, spilled = map(max, zip(*needs, strict=True))
-    return f"; {shared:,} B shared memory, {registers} registers, {spilled} B spilled"
+    most = Resources.most(needs)
+    return (
+        f"; {most.shared_memory:,} B shared memory, {most.registers} registers, "
+        f"{most.spilled} B spilled"
+    )

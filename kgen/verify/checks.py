@@ -1,7 +1,7 @@
 """Carries out one job's checks, inside a worker."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
 
@@ -113,12 +113,7 @@ class _Checks:
             with compiler.recorded_launches() as compilations:
                 case.prepare(self._module, Tensors("cpu", fill=False))()
             kernels = {compile() for compile in compilations}
-        if any(map(compiler.starts_early_without_waiting, kernels)):
-            raise MismatchError("a kernel is launched with PDL, but never calls gdc_wait")
-        needs = [astuple(compiler.resources(kernel)) for kernel in kernels]
-        most = Resources(*map(max, zip((0, 0, 0), *needs, strict=True)))
-        if most.shared_memory > gpu.shared_memory:
-            raise MismatchError(
-                f"needs {most.shared_memory:,} B of shared memory, of {gpu.shared_memory:,}"
-            )
-        return most
+        for kernel in kernels:
+            if fault := compiler.fault(kernel, gpu):
+                raise MismatchError(f"{kernel.name} {fault}")
+        return Resources.most(map(compiler.resources, kernels))

@@ -19,6 +19,7 @@ from kgen.targets import Target
 from kgen.verify.report import Resources
 
 Compilation = Callable[[], Any]
+_TENSOR_MEMORY_COLUMNS = 512  # on sm_100
 
 
 @contextmanager
@@ -41,10 +42,17 @@ def pretending(gpu: Target) -> Iterator[None]:
         yield
 
 
-def starts_early_without_waiting(kernel: Any) -> bool:
-    """A race that the interpreter cannot show, and a GPU only rarely does."""
-    early = getattr(kernel.metadata, "launch_pdl", False)
-    return bool(early) and "griddepcontrol.wait" not in kernel.asm["ptx"]
+def fault(kernel: Any, gpu: Target) -> str | None:
+    """What is wrong with a kernel that the compiler accepted."""
+    metadata = kernel.metadata
+    if metadata.shared > gpu.shared_memory:
+        return f"needs {metadata.shared:,} B of shared memory, of {gpu.shared_memory:,}"
+    if (getattr(metadata, "tmem_size", 0) or 0) > _TENSOR_MEMORY_COLUMNS:
+        return f"needs {metadata.tmem_size} columns of tensor memory, of {_TENSOR_MEMORY_COLUMNS}"
+    # A race that the interpreter cannot show, and a GPU only rarely does.
+    if getattr(metadata, "launch_pdl", False) and "griddepcontrol.wait" not in kernel.asm["ptx"]:
+        return "is launched with PDL, but never calls gdc_wait"
+    return None
 
 
 def resources(kernel: Any) -> Resources:

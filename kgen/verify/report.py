@@ -1,6 +1,7 @@
 """What was proved about a file, and how."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -13,6 +14,10 @@ class Resources:
     shared_memory: int  # bytes
     registers: int  # in each thread
     spilled: int  # bytes in each thread
+
+    @classmethod
+    def most(cls, needs: Iterable["Resources"]) -> "Resources":
+        return cls(*map(max, zip((0, 0, 0), *map(astuple, needs), strict=True)))
 
 
 @dataclass(frozen=True)
