@@ -3,7 +3,7 @@
 import functools
 import os
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from types import ModuleType
@@ -16,11 +16,14 @@ from kgen.errors import describe
 from kgen.tensors import Tensors
 from kgen.tiles import Choice
 from kgen.tune.job import Dropped, Event, Job, Timed, Trying, Won
+from kgen.tune.turns import gpu_turn
 from kgen.verify import cases, compiler
+from kgen.verify.compiler import Compilation
 
 _FINALISTS = 4
+_FINAL_MARGIN = 1.06  # a candidate further behind the leader than this has lost already
 _HEAT_ROUNDS = 3
-_FINAL_ROUNDS = 15
+_FINAL_ROUNDS = 9
 
 # Neighbouring buckets share most candidates, and a loaded module keeps its compiled kernels.
 _load = functools.lru_cache(maxsize=1024)(loader.load_source)
@@ -38,6 +41,10 @@ class Search:
         modules = {tile: self._render(tile) for tile in self._job.candidates}
         if self._job.compile_in_parallel:
             self._compile(list(modules.values()))
+        with gpu_turn():
+            yield from self._compete(modules)
+
+    def _compete(self, modules: Mapping[Any, ModuleType]) -> Iterator[Event]:
         reference = self._harness.reference()
         expected = [cases.expect(case, reference, "cuda", seed=0) for case in self._screening]
 
@@ -55,9 +62,11 @@ class Search:
                 yield Timed(tile, heats[tile])
 
         yield Trying(None)
-        if finalists := ranked(heats)[:_FINALISTS]:
-            times = self._race([modules[tile] for tile in finalists], _FINAL_ROUNDS)
-            final = dict(zip(finalists, times, strict=True))
+        final = finalists(heats)
+        if len(final) > 1:
+            times = self._race([modules[tile] for tile in final], _FINAL_ROUNDS)
+            final = dict(zip(final, times, strict=True))
+        if final:
             winner = ranked(final)[0]
             yield Won(winner, final[winner])
 
@@ -69,13 +78,18 @@ class Search:
 
     def _compile(self, modules: Sequence[ModuleType]) -> None:
         """Errors are ignored here: they come again when the candidate runs, and drop it."""
-        tensors = Tensors("cuda")
+        with gpu_turn():
+            tensors = [Tensors("cuda") for _ in self._screening]
+            needs = [self._compilations(module, tensors) for module in modules]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            for module in modules:
-                with suppress(Exception), compiler.recorded_launches() as compilations:
-                    self._screening[0].prepare(module, tensors)()
-                    for compilation in compilations:
-                        pool.submit(compilation)
+            for compilations in needs:
+                pool.submit(_compile_and_load, compilations)
+
+    def _compilations(self, module: ModuleType, tensors: Sequence[Tensors]) -> list[Compilation]:
+        with compiler.recorded_launches() as compilations, suppress(Exception):
+            for case, own in zip(self._screening, tensors, strict=True):
+                case.prepare(module, own)()
+        return compilations
 
     def _race(self, modules: Sequence[ModuleType], rounds: int) -> list[tuple[float, ...]]:
         """Each module's time at each size."""
@@ -86,6 +100,18 @@ class Search:
         return list(zip(*by_size, strict=True))
 
 
-def ranked(times: dict[Any, tuple[float, ...]]) -> list[Any]:
+def _compile_and_load(compilations: Sequence[Compilation]) -> None:
+    """One after another, since most are the same kernel and then cost nothing."""
+    for compilation in compilations:
+        _ = compilation().run  # builds the launcher, which takes a C compiler
+
+
+def finalists(heats: Mapping[Any, tuple[float, ...]]) -> dict[Any, tuple[float, ...]]:
+    means = {tile: statistics.geometric_mean(heats[tile]) for tile in ranked(heats)[:_FINALISTS]}
+    cutoff = min(means.values(), default=0) * _FINAL_MARGIN
+    return {tile: heats[tile] for tile, mean in means.items() if mean <= cutoff}
+
+
+def ranked(times: Mapping[Any, tuple[float, ...]]) -> list[Any]:
     """Fastest first, by the geometric mean over the sizes."""
     return sorted(times, key=lambda tile: statistics.geometric_mean(times[tile]))

@@ -66,7 +66,8 @@ def candidates(
 ) -> list[Any]:
     """The current tile always competes, so tuning again cannot make things worse."""
     proposed = [current, stage.heuristic(target, bucket), *stage.candidates(target, bucket)]
-    pinned = (dataclasses.replace(tile, **spec.pins_for(stage, target)) for tile in proposed)
+    pins = spec.pins_for(stage, target)
+    pinned = [stage.pinned(tile, pins, target) for tile in proposed] if pins else proposed
     return [tile for tile in dict.fromkeys(pinned) if stage.misfit(tile, target) is None]
 
 
