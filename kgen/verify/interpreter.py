@@ -40,6 +40,7 @@ def mend() -> None:
     _add_missing_instructions()
     _check_bounds()
     _skip_needless_work()
+    _remember_types()
 
 
 def _wraps(owner: object, *names: str) -> Callable[[Patch], None]:
@@ -213,3 +214,31 @@ def _skip_needless_work() -> None:
             return function.rewrite()(*arguments, **keywords)
         patched.add(function.fn.__module__)
         return original(function, *arguments, **keywords)
+
+
+def _remember_types() -> None:
+    """Every operation builds its result's type and shape anew, which costs more than its data."""
+    block_types: dict[tuple[Any, ...], dict[str, Any]] = {}
+    tensors: dict[str, dict[str, Any]] = {}
+    numpy_types: dict[str, Any] = {}
+
+    @_wraps(tl.block_type, "__init__")
+    def block_type(original: Patch, new: Any, element_ty: Any, shape: Any) -> None:
+        key = (element_ty.name, *(getattr(size, "value", size) for size in shape))
+        if key not in block_types:
+            original(new, element_ty, shape)
+            block_types[key] = vars(new).copy()
+        vars(new).update(block_types[key], element_ty=element_ty)
+
+    @_wraps(tl.tensor, "__init__")
+    def tensor(original: Patch, new: Any, handle: Any, type: Any) -> None:
+        if type.name not in tensors:
+            original(new, None, type)
+            tensors[type.name] = vars(new).copy()
+        vars(new).update(tensors[type.name], handle=handle, type=type, dtype=type.scalar)
+
+    @_wraps(interpreter, "_get_np_dtype")
+    def numpy_type(original: Patch, type: Any) -> Any:
+        if type.name not in numpy_types:
+            numpy_types[type.name] = original(type)
+        return numpy_types[type.name]
