@@ -1,0 +1,53 @@
+"""What a matrix product computes."""
+
+from dataclasses import dataclass
+
+from kgen import fields
+from kgen.dtypes import DType
+from kgen.errors import KgenError
+from kgen.family import coerce_field
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmParameters:
+    n: int = fields.integer("Rows of B: the layer's output features.", 1, 2**20)
+    k: int = fields.integer("Columns of A and B: the layer's input features.", 1, 2**18)
+    dtype: DType = fields.dtype("Of every tensor.", DType.FLOAT16)
+    bias: bool = fields.flag("Add a vector of N to each row of the product.")
+    epilogue: str = fields.choice(
+        "What follows the bias. silu_mul gates B's second half by its first; add takes a residual.",
+        "none",
+        "gelu",
+        "silu",
+        "silu_mul",
+        "add",
+    )
+    batch_invariant: bool = fields.flag("Give a row the same bits in a batch of any size.")
+    coerce: bool = coerce_field()
+
+    def __post_init__(self) -> None:
+        if self.gated and self.n % 2:
+            raise KgenError(f"n: epilogue = silu_mul needs an even number, got {self.n}")
+
+    @property
+    def gated(self) -> bool:
+        return self.epilogue == "silu_mul"
+
+    @property
+    def adds(self) -> bool:
+        return self.epilogue == "add"
+
+    @property
+    def products(self) -> int:
+        """How many rows of B go into one column of the output."""
+        return 2 if self.gated else 1
+
+    @property
+    def columns(self) -> int:
+        """Of the output."""
+        return self.n // self.products
+
+    @property
+    def aligned(self) -> bool:
+        """Whether the rows of contiguous operands start on multiples of 16 bytes."""
+        return self.k * self.dtype.itemsize % 16 == 0

@@ -1,0 +1,44 @@
+"""Lets the interpreter run a file on a smaller N and K, since a real B takes it many seconds.
+
+The smaller sizes are divided by exactly the same tiles as the real ones, so they need the same
+masks.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from types import ModuleType
+from unittest import mock
+
+import triton
+import triton.language as tl
+
+from kgen.families.gemm.parameters import GemmParameters
+from kgen.families.gemm.tile import LONGEST_STEP, WIDTHS
+from kgen.harness import Implementation
+
+
+def affordable(parameters: GemmParameters) -> GemmParameters:
+    """The same parameters, unless this process interprets kernels."""
+    if not triton.knobs.runtime.interpret:
+        return parameters
+    columns = _smallest_like(parameters.columns, math.lcm(*WIDTHS), least=256)
+    k = _smallest_like(parameters.k, LONGEST_STEP, least=LONGEST_STEP + 1)
+    return replace(parameters, n=columns * parameters.products, k=k)
+
+
+@contextmanager
+def resized(implementation: Implementation, parameters: GemmParameters) -> Iterator[None]:
+    """Give a generated module these sizes. The reference takes any."""
+    sizes = {"N": parameters.n, "K": parameters.k, "COLUMNS": parameters.columns}
+    with ExitStack() as stack:
+        for name, size in sizes.items():
+            if isinstance(implementation, ModuleType) and hasattr(implementation, name):
+                stack.enter_context(mock.patch.object(implementation, name, tl.constexpr(size)))
+        yield
+
+
+def _smallest_like(size: int, period: int, least: int) -> int:
+    alike = (s for s in range(least, size) if math.gcd(s, period) == math.gcd(size, period))
+    return next(alike, size)

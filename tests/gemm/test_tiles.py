@@ -1,0 +1,106 @@
+"""The choice of tiles: heuristics, candidates, pins and the tunings that ship."""
+
+from itertools import product
+
+import pytest
+from support import assert_refused
+
+from kgen import loader, spec, targets, tiles
+from kgen.families.gemm import shrinking
+from kgen.families.gemm.tile import HEIGHTS, LONGEST_STEP, WIDTHS, swaps
+from kgen.tune import tuner
+
+H100 = targets.find("h100")
+LLAMA = [(4096, 14336), (4096, 4096), (6144, 4096), (28672, 4096)]
+
+
+def parsed(**entry):
+    return spec.parse({"family": "gemm", **entry})
+
+
+def choices(**entry):
+    return tiles.choose(parsed(**entry), {})["gemm"]["h100"]
+
+
+@pytest.mark.parametrize(("n", "k"), LLAMA)
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_llama_ships_tuned(n, k, dtype):
+    assert {(c.origin, c.stale) for c in choices(n=n, k=k, dtype=dtype)} == {("tuned", False)}
+
+
+def test_a_bias_shares_the_tuning_and_a_gate_has_its_own():
+    plain = choices(n=28672, k=4096)
+    assert choices(n=28672, k=4096, bias=True, epilogue="gelu") == plain
+    gated = choices(n=28672, k=4096, epilogue="silu_mul")
+    assert gated != plain and {choice.origin for choice in gated} == {"tuned"}
+
+
+@pytest.mark.parametrize("target", [gpu.name for gpu in targets.GPUS])
+def test_every_heuristic_fits(target):
+    sizes = product((2, 50, 576, 128256), (1, 24, 100, 4096))
+    for (n, k), dtype, epilogue in product(sizes, ("fp16", "fp32"), ("none", "silu_mul")):
+        entry = parsed(n=n, k=k, dtype=dtype, epilogue=epilogue, targets=target)
+        assert len(tiles.choose(entry, {})["gemm"][target]) == len(entry.stages[0].buckets)
+
+
+@pytest.mark.parametrize("target", [H100, targets.find("a100")], ids=lambda gpu: gpu.name)
+def test_batch_invariant_candidates_never_split(target):
+    entry = parsed(n=1024, k=8192, batch_invariant=True, targets=target.name)
+    (stage,) = entry.stages
+    pool = {
+        tile
+        for bucket in stage.buckets
+        for tile in tuner.candidates(entry, stage, target, bucket, stage.heuristic(target, bucket))
+    }
+    assert {tile.split_k for tile in pool} == {1}
+    assert (len(pool) > 1) == (target == H100)
+
+
+@pytest.mark.parametrize(
+    "pins",
+    [
+        {"block_m": 64, "num_warps": 4},
+        {"block_m": 256},
+        {"block_n": 96},
+        {"block_n": 256, "num_warps": 4},
+        {"block_k": 128},
+        {"num_stages": 6},
+    ],
+    ids=str,
+)
+def test_a_pin_holds_in_every_bucket(pins):
+    for choice in choices(n=4096, k=14336, tile=pins):
+        assert {name: getattr(choice.tile, name) for name in pins} == pins
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--n 7 --k 8 --epilogue silu_mul", ["n", "even"]),
+        ("--n 64 --k 100 --tile tma=true", ["tma", "16 bytes"]),
+        ("--n 64 --k 64 --tile block_m=100", ["block_m", "96, 128"]),
+        ("--n 64 --k 64 --tile block_m=96,block_n=96", ["block_n", "power of two"]),
+        ("--n 64 --k 64 --tile block_m=256,block_n=256", ["registers"]),
+        ("--n 64 --k 64 --tile block_k=512,num_stages=12", ["shared memory"]),
+        ("--n 64 --k 64 --batch-invariant --tile split_k=2", ["batch_invariant", "split_k"]),
+    ],
+)
+def test_what_cannot_work_is_refused(options, words, kgen):
+    assert_refused(kgen("render", "gemm", *options.split()), *words)
+
+
+def test_the_kernel_swaps_where_the_tiles_expect_it(write_kernel):
+    module = loader.load_file(write_kernel("gemm", n=4096, k=4096).path)
+    for sides in product(HEIGHTS, WIDTHS):
+        assert module._swaps(*sides) == swaps(*sides)
+
+
+@pytest.mark.parametrize(("n", "k"), [*LLAMA, (50257, 100), (3584, 18944), (576, 1032)])
+def test_smaller_sizes_need_the_same_masks(n, k, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    small = shrinking.affordable(parsed(n=n, k=k).parameters)
+    assert small.n * small.k < 2**20
+    for width in WIDTHS:
+        assert (small.n % width == 0) == (n % width == 0)
+    for step in (LONGEST_STEP >> shift for shift in range(7)):
+        assert (small.k % step == 0) == (k % step == 0)

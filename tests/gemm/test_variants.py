@@ -1,0 +1,62 @@
+"""Every branch of the gemm template is well formatted, and passes the verifier."""
+
+from itertools import product
+
+import pytest
+from support import assert_passes_ruff
+
+EPILOGUES = ("none", "gelu", "silu", "silu_mul", "add")
+
+# Pins put into every bucket what a tuned file has in only a few.
+ONE_TILE = {"block_k": 64, "num_warps": 4, "num_stages": 3, "eager": False}
+VARIANTS = {
+    "extra columns": {
+        "n": 200,
+        "k": 264,
+        "bias": True,
+        "epilogue": "add",
+        "tile": {"block_m": 64, "block_n": 96, "split_k": 2, **ONE_TILE},
+    },
+    "extra rows": {
+        "n": 132,
+        "k": 256,
+        "bias": True,
+        "epilogue": "silu_mul",
+        "tile": {"block_m": 96, "block_n": 64, "split_k": 3, **ONE_TILE},
+    },
+    "one element": {"n": 1, "k": 1, "dtype": "fp32", "epilogue": "silu", "coerce": True},
+}
+
+
+def test_ragged_sizes_verify(write_kernel, assert_verifies):
+    assert_verifies(write_kernel("gemm", n=65, k=101, dtype="bf16", bias=True, epilogue="gelu"))
+
+
+@pytest.mark.parametrize("entry", VARIANTS.values(), ids=VARIANTS)
+def test_variant_verifies(entry, write_kernel, assert_verifies, device):
+    """Compiling every case for every GPU is slow, so without one this takes two cases."""
+    kernel = write_kernel("gemm", **entry)
+    for case in [None] if device == "cuda" else ["normal", "transposed"]:
+        assert_verifies(kernel, only=case)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_batch_invariant_verifies(dtype, write_kernel, assert_verifies):
+    assert_verifies(write_kernel("gemm", n=3000, k=1032, dtype=dtype, batch_invariant=True))
+
+
+def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
+    shapes = [(2, 1), (4096, 14336), (6144, 4096), (50258, 100), (1000, 1032), (2**20, 2**18)]
+    options = [
+        {},
+        {"batch_invariant": True, "coerce": True},
+        {"dtype": "fp32", "targets": []},
+        {"dtype": "bf16", "targets": ["a100", "b200", "mi300x"], "coerce": True},
+        {"tile": {"tma": False, "pdl": False}},
+        {"tile": {"block_m": 64, "block_n": 32, "persistent": False}, "batch_invariant": True},
+    ]
+    combinations = product(shapes, EPILOGUES, (False, True), options)
+    for number, ((n, k), epilogue, bias, extra) in enumerate(combinations):
+        write_kernel("gemm", n=n, k=k, epilogue=epilogue, bias=bias, name=f"k{number}", **extra)
+    assert_passes_ruff(tmp_path)
