@@ -8,6 +8,8 @@ import torch
 import triton
 from torch import nn
 
+_INTERPRETED: bool = triton.knobs.runtime.interpret
+
 
 class UnsupportedError(Exception):
     """Why a module is left as it is."""
@@ -49,7 +51,7 @@ def require_plain(parameters: Iterable[torch.Tensor]) -> None:
 
 
 def runs_kernels(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda or (tensor.is_cpu and triton.knobs.runtime.interpret)
+    return tensor.is_cuda or (tensor.is_cpu and _INTERPRETED)
 
 
 def needs_gradients(*tensors: torch.Tensor) -> bool:

@@ -10,6 +10,10 @@ import torch, torch.distributed as dist, torch.nn.functional as F
 import column, norm, row
 
 rank, device = int(sys.argv[1]), sys.argv[2]
+if device == "cpu":
+    from kgen.verify import interpreter
+
+    interpreter.mend()
 dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
 torch.manual_seed(0)
 x, gate, up, down, weight = (
@@ -30,7 +34,7 @@ def test_a_column_split_then_a_row_split(write_kernel, tmp_path, device):
     write_kernel("gemm", n=96, k=64, dtype="fp32", epilogue="silu_mul", name="column")
     write_kernel("gemm", n=64, k=48, dtype="fp32", name="row")
     write_kernel("fused_add_rmsnorm", hidden_size=64, dtype="fp32", name="norm")
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(sys.path)}
     ranks = [
         subprocess.Popen([sys.executable, "-c", RANK, rank, device], cwd=tmp_path, env=environment)
         for rank in "01"
