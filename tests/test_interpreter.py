@@ -47,6 +47,19 @@ def test_a_float_argument_is_float32(device):
 
 
 @triton.jit
+def _copy_if_positive(x_ptr, out_ptr, condition):
+    index = tl.arange(0, 4)
+    tl.store(out_ptr + index, tl.load(x_ptr + index, (index < 3) & (condition > 0), other=0.0))
+
+
+@pytest.mark.parametrize(("condition", "expected"), [(2.5, [1, 1, 1, 0]), (-3, [0, 0, 0, 0])])
+def test_a_scalar_comparison_joins_a_mask(condition, expected, device):
+    x, out = torch.ones(2, 4, device=device)
+    _copy_if_positive[(1,)](x, out, condition)
+    assert out.tolist() == expected
+
+
+@triton.jit
 def _dot(a_ptr, b_ptr, out_ptr, repeats, PRECISION: tl.constexpr):
     index = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)
     total = tl.zeros((32, 32), tl.float32)

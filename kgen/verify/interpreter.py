@@ -128,6 +128,12 @@ def _mend_scalars() -> None:
             return tl.tensor(Handle(np.array([value], np.float32), tl.float32), tl.float32)
         return original(value)
 
+    @_wraps(Builder, "create_splat")
+    def splat(original: Patch, builder: Any, type: Any, scalar: Any) -> Any:
+        if scalar.data.dtype == bool:  # a comparison, which would spread as its operands' type
+            scalar = Handle(scalar.data, tl.int1)
+        return original(builder, type, scalar)
+
     @_wraps(interpreter, "_patch_lang_tensor")
     def loop_bound(original: Patch, tensor: Any, scope: Any) -> None:
         original(tensor, scope)  # its __index__ fails on numpy 2.4 and later
