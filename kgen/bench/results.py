@@ -55,6 +55,9 @@ class Result:
     def peers(self) -> list[str]:
         return [name for name in self.rows[0].contenders if name != OURS] if self.rows else []
 
+    def mean(self, clock: str) -> float:
+        return statistics.geometric_mean(getattr(row.contenders[OURS], clock) for row in self.rows)
+
     def mean_speedup(self, peer: str, clock: str = "graph_us") -> float:
         return statistics.geometric_mean(row.speedup(peer, clock) for row in self.rows)
 

@@ -101,7 +101,7 @@ def _print(result: Result, gpu: str) -> None:
     )
     for clock, title in _CLOCKS.items():
         on_device = clock == "graph_us"
-        extra_headings = ["limit", "of limit", "extra memory"] if on_device else []
+        extra_headings = ["limit", "of limit"] if on_device else []
         table = common.table(f"us, {title}", OURS, *result.peers, *extra_headings)
         for column in table.columns[1:]:
             column.justify = "right"
@@ -113,8 +113,18 @@ def _print(result: Result, gpu: str) -> None:
                 cells.append(f"{time_us:.2f} ({row.speedup(peer, clock):.2f}x)")
             if on_device:
                 cells += [f"{row.floor_us:.2f}", f"{row.floor_us / ours.graph_us:.0%}"]
-                cells += [f"{ours.extra_bytes / 2**20:.1f} MiB"]
             table.add_row(row.workload, *cells)
         means = (f"({result.mean_speedup(peer, clock):.2f}x)" for peer in result.peers)
-        table.add_row("geometric mean", "", *means)
+        table.add_row("geometric mean", f"{result.mean(clock):.2f}", *means)
         console.print(table, "")
+    _print_memory(result)
+
+
+def _print_memory(result: Result) -> None:
+    table = common.table("MiB at the peak, beyond arguments and results", OURS, *result.peers)
+    for column in table.columns[1:]:
+        column.justify = "right"
+    for row in result.rows:
+        peaks = (row.contenders[name].extra_bytes for name in (OURS, *result.peers))
+        table.add_row(row.workload, *(f"{peak / 2**20:.1f}" for peak in peaks))
+    common.console().print(table, "")

@@ -1,0 +1,63 @@
+"""The figures in ../trimul.md that span several files or calls: the score, and `low_memory`.
+
+Render trimul.toml first. Needs a GPU with 24 GiB.
+"""
+
+import statistics
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from kgen import header, loader, timing
+from kgen.families.trimul.arguments import Arguments
+from kgen.tensors import Tensors
+
+BUILD = Path(__file__).parents[2] / "build/trimul"
+
+
+def load(name):
+    path = BUILD / f"{name}.py"
+    return loader.load_file(path), header.read(path)
+
+
+def idle_us(call, repeats=25):
+    call()
+    return statistics.median(timing.idle_call_us(call) for _ in range(repeats))
+
+
+def print_score():
+    """GPU MODE's seven benchmarks through its entry point, on its clock."""
+    times = []
+    for dim in (128, 384):
+        module, spec = load(f"trimul_d{dim}_h128_fp32")
+        for workload in spec.family.harness(spec.parameters).workloads():
+            arguments = workload.case.prepare(module, Tensors("cuda")).args
+            data = (*arguments, {"dim": dim, "hidden_dim": 128})
+            times.append(idle_us(partial(module.custom_kernel, data)))
+            print(f"dim {dim}, {workload.case.name}: {times[-1]:.0f} us")
+    print(f"geometric mean: {statistics.geometric_mean(times):.0f} us")
+
+
+def print_memory(name, n):
+    module, spec = load(name)
+    p = spec.parameters
+    weights = module.pack(Arguments(1).make(p, Tensors("cuda"))["weights"])
+    x = torch.randn(1, n, n, p.dim, dtype=getattr(torch, p.dtype), device="cuda")
+    mask = torch.ones(1, n, n, device="cuda")
+    for low_memory in (False, True):
+        call = partial(module.run, x, mask, weights, low_memory=low_memory)
+        time_us = idle_us(call, repeats=5)
+        torch.cuda.reset_peak_memory_stats()
+        y = call()
+        extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        del y
+        tensors = extra / (n * n * p.hidden_dim * p.compute_dtype.itemsize)
+        print(f"{name}, N = {n}, {low_memory=}: {time_us:.0f} us, {tensors:.2f} tensors")
+
+
+if __name__ == "__main__":
+    print_score()
+    print_memory("trimul_d128_h128_bf16_output", 1024)
+    print_memory("trimul_d128_h128_bf16_output", 4096)
+    print_memory("trimul_d384_h128_fp32", 1024)

@@ -1,0 +1,67 @@
+"""What a triangle multiplicative update computes."""
+
+from dataclasses import dataclass
+
+from kgen import fields
+from kgen.dtypes import DType
+
+_SIXTEEN_BITS = fields.Derived(
+    "bfloat16 for a bfloat16 x, else float16",
+    lambda values: DType.BFLOAT16 if values["dtype"] == DType.BFLOAT16 else DType.FLOAT16,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TriMulParameters:
+    dim: int = fields.integer("Channels of x and y.", 2, 2048, 128)
+    hidden_dim: int = fields.integer("Channels of the triangle product.", 2, 256, 128)
+    dtype: DType = fields.dtype("Of x and y.", DType.FLOAT32)
+    compute_dtype: DType = fields.dtype("Of the intermediates and the dots.", _SIXTEEN_BITS)
+    direction: str = fields.choice(
+        "outgoing sums a[i, k] * b[j, k], and incoming a[k, i] * b[k, j].",
+        "outgoing",
+        "incoming",
+        affects_speed=False,
+    )
+    gate: str = fields.choice(
+        "out_gate acts before to_out (hidden: GPU MODE) or after it (output: AlphaFold).",
+        "hidden",
+        "output",
+    )
+    bias: bool = fields.flag("Every linear layer has a bias, as in OpenFold.", affects_speed=False)
+    eps: float = fields.real("Of both norms.", 1e-12, 1, 1e-5, affects_speed=False)
+
+    @property
+    def gates_hidden(self) -> bool:
+        return self.gate == "hidden"
+
+    @property
+    def is_competition_form(self) -> bool:
+        """Whether this is the function that GPU MODE's trimul problem asks for."""
+        form = (self.dtype, self.direction, self.gate, self.bias, self.eps)
+        return form == (DType.FLOAT32, "outgoing", "hidden", False, 1e-5)
+
+    @property
+    def gate_dim(self) -> int:
+        return self.hidden_dim if self.gates_hidden else self.dim
+
+    @property
+    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The keys of `weights`, in the order of the formula."""
+        projection = (self.hidden_dim, self.dim)
+        layers = {
+            "norm": (self.dim,),
+            "left_proj": projection,
+            "left_gate": projection,
+            "right_proj": projection,
+            "right_gate": projection,
+            "out_gate": (self.gate_dim, self.dim),
+            "to_out_norm": (self.hidden_dim,),
+            "to_out": (self.dim, self.hidden_dim),
+        }
+        shapes: dict[str, tuple[int, ...]] = {}
+        for layer, shape in layers.items():
+            shapes[f"{layer}.weight"] = shape
+            if self.bias or layer.endswith("norm"):
+                shapes[f"{layer}.bias"] = shape[:1]
+        return shapes

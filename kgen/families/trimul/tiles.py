@@ -1,0 +1,263 @@
+"""The tiles of TriMul's stages. A tile is a run of pairs in one line, so one serves every N."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any, TypeVar
+
+from kgen import fields
+from kgen.dtypes import DType
+from kgen.families.trimul.layout import WIDEST_BLOCK, Layout
+from kgen.family import Bucket, Stage, next_power_of_two, num_warps_field
+from kgen.targets import Target
+
+TileT = TypeVar("TileT")
+
+
+def _is_hopper(target: Target) -> bool:
+    """Whether the large tiles suit it. Blackwell's tensor memory cannot hold their sums."""
+    return target.architecture == "sm_90"
+
+
+def _block_pairs() -> Any:
+    return fields.power_of_two("Pairs of residues in a tile.", 16, 256)
+
+
+def _block_hidden() -> Any:
+    return fields.power_of_two("Channels of a or b in one dot.", 8, 128)
+
+
+def _block_dim() -> Any:
+    return fields.power_of_two("Channels of x or y in one dot.", 16, 128)
+
+
+def _programs() -> Any:
+    return fields.integer("Programs for each multiprocessor.", 1, 8)
+
+
+def _num_stages() -> Any:
+    return fields.integer("Depth of the pipeline of loads.", 1, 6)
+
+
+def _tanh() -> Any:
+    return fields.flag("Take sigmoids from NVIDIA's approximate tanh instruction.")
+
+
+@dataclass(frozen=True)
+class ResidentFrontTile:
+    block_pairs: int = _block_pairs()
+    block_hidden: int = _block_hidden()
+    steps: int = fields.power_of_two("Blocks of channels whose weights a program keeps.", 1, 32)
+    programs: int = _programs()
+    num_warps: int = num_warps_field()
+    num_stages: int = _num_stages()
+    tanh: bool = _tanh()
+
+
+@dataclass(frozen=True)
+class ResidentBackTile:
+    block_pairs: int = _block_pairs()
+    block_dim: int = _block_dim()
+    programs: int = _programs()
+    num_warps: int = num_warps_field()
+    num_stages: int = _num_stages()
+    identity: bool = fields.flag("Transpose t with a dot.")
+    tanh: bool = _tanh()
+
+
+@dataclass(frozen=True)
+class StreamedFrontTile:
+    block_pairs: int = _block_pairs()
+    block_hidden: int = _block_hidden()
+    block_dim: int = _block_dim()
+    norm_pairs: int = fields.power_of_two("Pairs that are normalized at once.", 2, 256)
+    programs: int = _programs()
+    num_warps: int = num_warps_field()
+    num_stages: int = _num_stages()
+    tanh: bool = _tanh()
+
+
+@dataclass(frozen=True)
+class StreamedBackTile:
+    block_pairs: int = _block_pairs()
+    block_dim: int = _block_dim()
+    num_warps: int = num_warps_field()
+    num_stages: int = _num_stages()
+    tanh: bool = _tanh()
+
+
+@dataclass(frozen=True)
+class ProductTile:
+    block_side: int = fields.power_of_two("Rows and columns of t in a program.", 16, 128)
+    num_warps: int = num_warps_field()
+    num_stages: int = _num_stages()
+
+
+class _TriMulStage(Stage[TileT]):
+    buckets = (Bucket(None, (512,)),)
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._dim, self._hidden = layout.padded_dim, layout.padded_hidden
+        self._itemsize = layout.parameters.compute_dtype.itemsize
+
+    def _has_tanh(self, target: Target) -> bool:
+        exact = self._layout.parameters.compute_dtype == DType.FLOAT32
+        return not exact and str(target.architecture).startswith("sm_")
+
+    def _least_shared_memory(self, tile: TileT) -> int:
+        """What its dots' operands take. The compiler adds a little."""
+        return 0
+
+    def misfit(self, tile: TileT, target: Target) -> str | None:
+        if getattr(tile, "tanh", False) and not self._has_tanh(target):
+            return "tanh needs an NVIDIA GPU and a 16-bit compute_dtype"
+        if getattr(tile, "block_hidden", 0) > self._hidden:
+            return f"block_hidden is at most {self._hidden}"
+        if (needed := self._least_shared_memory(tile)) > target.shared_memory:
+            return f"it needs over {needed:,} B of shared memory, of {target.shared_memory:,}"
+        return super().misfit(tile, target)
+
+
+class ResidentFront(_TriMulStage[ResidentFrontTile]):
+    name = "front"
+    tile_type = ResidentFrontTile
+
+    def heuristic(self, target: Target, bucket: Bucket) -> ResidentFrontTile:
+        tanh = self._has_tanh(target)
+        if not _is_hopper(target):
+            return ResidentFrontTile(64, min(32, self._hidden), 2, 2, 4, 1, tanh)
+        pairs = 256 // self._layout.parameters.dtype.itemsize
+        block = min(4096 // pairs, self._hidden)
+        return ResidentFrontTile(pairs, block, 2 * self._hidden // block, 1, pairs // 16, 3, tanh)
+
+    def candidates(self, target: Target, bucket: Bucket) -> Iterator[ResidentFrontTile]:
+        tanh = self._has_tanh(target)
+        shapes = ((64, 1, 3), (64, 1, 4), (128, 1, 3), (64, 2, 3), (64, 2, 1))
+        for (pairs, slices, stages), block in product(shapes, (32, 64)):
+            block = min(block, self._hidden)
+            steps = 2 * self._hidden // (block * slices)
+            tile = ResidentFrontTile(pairs, block, steps, 1, pairs // 16, stages, tanh)
+            fitting = target.shared_memory // (self._least_shared_memory(tile) + 8192)
+            yield replace(tile, programs=max(min(fitting, 4), 1))
+
+    def _least_shared_memory(self, tile: ResidentFrontTile) -> int:
+        channels = min(tile.steps * tile.block_hidden, 2 * self._hidden)
+        x = tile.block_pairs * self._layout.parameters.dtype.itemsize * (tile.num_stages - 1)
+        return (2 * channels * self._itemsize + x) * self._dim
+
+
+class ResidentBack(_TriMulStage[ResidentBackTile]):
+    name = "back"
+    tile_type = ResidentBackTile
+
+    def heuristic(self, target: Target, bucket: Bucket) -> ResidentBackTile:
+        tanh = self._has_tanh(target)
+        if not _is_hopper(target):
+            return ResidentBackTile(32, min(64, self._dim), 2, 4, 1, False, tanh)
+        identity = self._layout.parameters.dtype != DType.FLOAT32  # else there is no room
+        return ResidentBackTile(64, self._dim, 1, 4, 3, identity, tanh)
+
+    def candidates(self, target: Target, bucket: Bucket) -> Iterator[ResidentBackTile]:
+        shapes = ((1, 3), (1, 4), (2, 2), (2, 1))
+        tanh = self._has_tanh(target)
+        for (programs, stages), identity in product(shapes, (False, True)):
+            yield ResidentBackTile(64, self._dim, programs, 4, stages, identity, tanh)
+
+    def _least_shared_memory(self, tile: ResidentBackTile) -> int:
+        p = self._layout.parameters
+        gate_rows = self._hidden if p.gates_hidden else tile.block_dim
+        out_rows = tile.block_dim + tile.identity * self._hidden
+        weights = (gate_rows * self._dim + out_rows * self._hidden) * self._itemsize
+        pair = self._dim * p.dtype.itemsize + self._hidden * self._itemsize
+        y = tile.block_dim * p.dtype.itemsize
+        return weights + tile.block_pairs * ((tile.num_stages - 1) * pair + y)
+
+    def misfit(self, tile: ResidentBackTile, target: Target) -> str | None:
+        if tile.block_dim > self._dim:
+            return f"block_dim is at most {self._dim}"
+        return super().misfit(tile, target)
+
+
+class StreamedFront(_TriMulStage[StreamedFrontTile]):
+    name = "front"
+    tile_type = StreamedFrontTile
+
+    def heuristic(self, target: Target, bucket: Bucket) -> StreamedFrontTile:
+        tanh, block, rows = self._has_tanh(target), min(64, self._hidden), self._rows(8192)
+        if self._itemsize == 4:
+            return StreamedFrontTile(64, min(32, block), 16, rows, 2, 4, 2, tanh)
+        depth = 64 if _is_hopper(target) else 32
+        return StreamedFrontTile(128, block, depth, rows, 2, 4, 3, tanh)
+
+    def candidates(self, target: Target, bucket: Bucket) -> Iterator[StreamedFrontTile]:
+        usual = self.heuristic(target, bucket)
+        yield replace(usual, norm_pairs=self._rows(4096))
+        yield replace(usual, norm_pairs=self._rows(16_384))
+        yield replace(usual, block_dim=max(usual.block_dim // 2, 16), num_stages=5)
+        for stages in (3, 4):
+            yield replace(
+                usual,
+                block_pairs=2 * usual.block_pairs,
+                norm_pairs=self._rows(16_384),
+                programs=1,
+                num_warps=8,
+                num_stages=stages,
+            )
+
+    def pinned(
+        self, tile: StreamedFrontTile, pins: Mapping[str, Any], target: Target
+    ) -> StreamedFrontTile:
+        most = pins.get("block_pairs", tile.block_pairs)
+        return super().pinned(replace(tile, norm_pairs=min(tile.norm_pairs, most)), pins, target)
+
+    def _rows(self, elements: int) -> int:
+        return min(elements // next_power_of_two(self._dim), 64)
+
+    def _least_shared_memory(self, tile: StreamedFrontTile) -> int:
+        rows = tile.block_pairs + 2 * tile.block_hidden
+        return max(tile.num_stages - 1, 1) * rows * tile.block_dim * self._itemsize
+
+    def misfit(self, tile: StreamedFrontTile, target: Target) -> str | None:
+        if 2 * tile.block_hidden > WIDEST_BLOCK:
+            return f"block_hidden is at most {WIDEST_BLOCK // 2}"
+        if self._dim % tile.block_dim:
+            return f"block_dim must divide {self._dim}"
+        if tile.norm_pairs > tile.block_pairs:
+            return "norm_pairs is at most block_pairs"
+        return super().misfit(tile, target)
+
+
+class StreamedBack(_TriMulStage[StreamedBackTile]):
+    name = "back"
+    tile_type = StreamedBackTile
+
+    def heuristic(self, target: Target, bucket: Bucket) -> StreamedBackTile:
+        tanh = self._has_tanh(target)
+        if self._itemsize == 4:
+            return StreamedBackTile(16, 32, 8, 1, tanh)
+        if not _is_hopper(target):
+            return StreamedBackTile(64 if self._hidden <= 128 else 32, 64, 4, 1, tanh)
+        return StreamedBackTile(64, 128, 4, 1, tanh)
+
+    def candidates(self, target: Target, bucket: Bucket) -> Iterator[StreamedBackTile]:
+        usual = self.heuristic(target, bucket)
+        for divisor, stages in product((1, 2), (1, 2)):
+            yield replace(usual, block_dim=usual.block_dim // divisor, num_stages=stages)
+
+    def _least_shared_memory(self, tile: StreamedBackTile) -> int:
+        return tile.block_dim * self._hidden * self._itemsize
+
+
+class Product(_TriMulStage[ProductTile]):
+    """Only for float32. In 16 bits, cuBLAS does this stage."""
+
+    name = "product"
+    tile_type = ProductTile
+
+    def heuristic(self, target: Target, bucket: Bucket) -> ProductTile:
+        return ProductTile(64, 4, 2)
+
+    def candidates(self, target: Target, bucket: Bucket) -> Iterator[ProductTile]:
+        for (side, warps), stages in product(((64, 2), (64, 4), (128, 8)), (2, 3)):
+            yield ProductTile(side, warps, stages)

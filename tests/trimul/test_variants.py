@@ -1,0 +1,85 @@
+"""Every branch of the TriMul templates is well formatted, and passes the verifier."""
+
+from itertools import product
+
+import pytest
+from support import assert_passes_ruff
+
+from kgen import loader
+from kgen.errors import KgenError
+from kgen.harness import Reach
+from kgen.tensors import Tensors
+from kgen.verify import cases
+
+# Between them they take both designs through both directions, gates and kinds of padding.
+VARIANTS = {
+    "resident, competition": {"dim": 32, "hidden_dim": 16},
+    "resident, OpenFold": {
+        "dim": 24,
+        "hidden_dim": 12,
+        "dtype": "bf16",
+        "gate": "output",
+        "bias": True,
+        "direction": "incoming",
+    },
+    "streamed, OpenFold": {
+        "dim": 130,
+        "hidden_dim": 12,
+        "dtype": "fp16",
+        "gate": "output",
+        "bias": True,
+        "direction": "incoming",
+    },
+    "streamed, float32": {"dim": 40, "hidden_dim": 16, "compute_dtype": "fp32", "bias": True},
+}
+
+
+@pytest.mark.parametrize("entry", VARIANTS.values(), ids=VARIANTS)
+def test_passes_the_verifiers_cases(entry, write_kernel, device):
+    kernel = write_kernel("trimul", **entry)
+    module, harness = (
+        loader.load_file(kernel.path),
+        kernel.spec.family.harness(kernel.spec.parameters),
+    )
+    reach = Reach.GPU if device == "cuda" else Reach.ANYWHERE
+    for case in harness.cases([]):
+        if case.reach <= reach:
+            cases.check(case, module, cases.expect(case, harness.reference(), device, 0), device, 0)
+    for promise in harness.promises():
+        if promise.reach <= reach:
+            promise.check(module, Tensors(device))
+
+
+def test_the_streamed_design_fits_every_gpu(write_kernel, assert_verifies):
+    """The files in generated/ show this for the resident one."""
+    assert_verifies(write_kernel("trimul", dim=384), only="normal")
+
+
+def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
+    sizes = [(2, 2), (128, 128), (100, 32), (64, 48), (384, 128), (192, 256), (2047, 200)]
+    types = [("fp32", "fp16"), ("bf16", "bf16"), ("fp16", "fp16"), ("fp32", "fp32")]
+    forms = [
+        {"gate": gate, "bias": bias, "direction": "incoming" if bias else "outgoing"}
+        for gate, bias in product(("hidden", "output"), (False, True))
+    ]
+    gpus = [["h100"], [], ["a100", "b200", "rtx5090", "mi300x"]]
+    for number, (size, dtypes, form, targets) in enumerate(product(sizes, types, forms, gpus)):
+        names = ("dim", "hidden_dim", "dtype", "compute_dtype")
+        entry = dict(zip(names, size + dtypes, strict=True))
+        write_kernel("trimul", **entry, **form, targets=targets, name=f"k{number}")
+    assert_passes_ruff(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("entry", "reason"),
+    [
+        ({"tile": {"tanh": True}, "targets": ["mi300x"]}, "tanh needs an NVIDIA GPU"),
+        ({"tile": {"tanh": True}, "compute_dtype": "fp32"}, "16-bit compute_dtype"),
+        ({"tile": {"num_stages": 6}}, "shared memory"),
+        ({"tile": {"block_hidden": 64}, "hidden_dim": 32}, "block_hidden is at most 32"),
+        ({"tile": {"block_dim": 128}, "dim": 192}, "block_dim must divide 192"),
+    ],
+)
+def test_a_tile_that_cannot_run_is_refused(entry, reason, write_kernel):
+    with pytest.raises(KgenError, match=reason):
+        write_kernel("trimul", **entry)
