@@ -42,7 +42,9 @@ class TriMulHarness(Harness):
         return self._case(f"N = {size}", Arguments(size))
 
     def screening(self, sizes: Sequence[int]) -> list[Case]:
-        return [self.sample(150)]  # a tile meets nothing new beyond two programs in a line
+        """Two tiles in a line are enough. The second call takes the most shared memory."""
+        greedy = Arguments(150, x_layout=values.misaligned, mask_dtype=torch.int64)
+        return [self.sample(150), self._case("misaligned, integer mask", greedy)]
 
     def workload(self, size: int) -> Workload:
         """As a model calls it: with weights that were packed before."""

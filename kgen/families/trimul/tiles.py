@@ -12,6 +12,7 @@ from kgen.family import Bucket, Stage, next_power_of_two, num_warps_field
 from kgen.targets import Target
 
 TileT = TypeVar("TileT")
+_WIDEST_MASK = 8  # bytes
 
 
 def _is_hopper(target: Target) -> bool:
@@ -106,7 +107,7 @@ class _TriMulStage(Stage[TileT]):
         return not exact and str(target.architecture).startswith("sm_")
 
     def _least_shared_memory(self, tile: TileT) -> int:
-        """What its dots' operands take. The compiler adds a little."""
+        """What its operands and stores take. The compiler may add to it."""
         return 0
 
     def misfit(self, tile: TileT, target: Target) -> str | None:
@@ -128,7 +129,7 @@ class ResidentFront(_TriMulStage[ResidentFrontTile]):
         if not _is_hopper(target):
             return ResidentFrontTile(64, min(32, self._hidden), 2, 2, 4, 1, tanh)
         pairs = 256 // self._layout.parameters.dtype.itemsize
-        block = min(4096 // pairs, self._hidden)
+        block = min(32, self._hidden)
         return ResidentFrontTile(pairs, block, 2 * self._hidden // block, 1, pairs // 16, 3, tanh)
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[ResidentFrontTile]:
@@ -138,13 +139,15 @@ class ResidentFront(_TriMulStage[ResidentFrontTile]):
             block = min(block, self._hidden)
             steps = 2 * self._hidden // (block * slices)
             tile = ResidentFrontTile(pairs, block, steps, 1, pairs // 16, stages, tanh)
-            fitting = target.shared_memory // (self._least_shared_memory(tile) + 8192)
+            fitting = target.shared_memory // (self._least_shared_memory(tile) + 1024)
             yield replace(tile, programs=max(min(fitting, 4), 1))
 
     def _least_shared_memory(self, tile: ResidentFrontTile) -> int:
         channels = min(tile.steps * tile.block_hidden, 2 * self._hidden)
-        x = tile.block_pairs * self._layout.parameters.dtype.itemsize * (tile.num_stages - 1)
-        return (2 * channels * self._itemsize + x) * self._dim
+        pair = self._dim * self._layout.parameters.dtype.itemsize + _WIDEST_MASK
+        stored = tile.block_hidden * self._itemsize
+        weights = 2 * channels * self._dim * self._itemsize
+        return weights + tile.block_pairs * ((tile.num_stages - 1) * pair + stored)
 
 
 class ResidentBack(_TriMulStage[ResidentBackTile]):
