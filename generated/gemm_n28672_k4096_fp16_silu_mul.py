@@ -325,8 +325,9 @@ def reduce_kernel(
     up = tl.zeros((CHUNK,), tl.float32)
     for part in tl.static_range(SPLIT_K):
         pointers = partials_ptr + 2 * (part * tiles + tile) * BLOCK_M * BLOCK_N + offset
-        gate += tl.load(pointers, mask & (part < splits), other=0.0)
-        up += tl.load(pointers + BLOCK_M * BLOCK_N, mask & (part < splits), other=0.0)
+        present = tl.where(part < splits, mask, False)
+        gate += tl.load(pointers, present, other=0.0)
+        up += tl.load(pointers + BLOCK_M * BLOCK_N, present, other=0.0)
     _finish(gate, up, out, row, column, mask)
 
 

@@ -327,7 +327,8 @@ def reduce_kernel(
     total = tl.zeros((CHUNK,), tl.float32)
     for part in tl.static_range(SPLIT_K):
         pointers = partials_ptr + (part * tiles + tile) * BLOCK_M * BLOCK_N + offset
-        total += tl.load(pointers, mask & (part < splits), other=0.0)
+        present = tl.where(part < splits, mask, False)
+        total += tl.load(pointers, present, other=0.0)
     _finish(total, out, row, column, mask)
 
 
