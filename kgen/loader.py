@@ -48,7 +48,18 @@ def load_once(source: str, file_name: str) -> ModuleType:
     torch operator, which lets torch.compile's cache work."""
     name = f"kgen_{content_hash(source)}"
     with _loading:
+        _mend_if_interpreting()
         return sys.modules.get(name) or load_source(source, file_name, name)
+
+
+def _mend_if_interpreting() -> None:
+    """Bounds stay unchecked, since the user's own kernels may follow pointers that they load."""
+    import triton
+
+    if triton.knobs.runtime.interpret:
+        from kgen.verify import interpreter
+
+        interpreter.mend(check_bounds=False)
 
 
 def content_hash(source: str) -> str:

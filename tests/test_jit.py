@@ -72,10 +72,11 @@ def test_it_works_where_the_cache_cannot_be_written(cache, device):
     assert_works(40, device)
 
 
-def test_processes_share_one_cache(cache, device):
+def test_fresh_processes_share_one_cache_and_get_bfloat16_right(cache, device):
     script = (
-        "import kgen, torch; m = kgen.jit('rmsnorm', hidden_size=4, dtype='fp32', eps=0);"
-        f"x = torch.full((4,), 2.0, device='{device}'); assert torch.allclose(m.run(x, x), x)"
+        "import kgen, torch; m = kgen.jit('gemm', n=16, k=16, dtype='bf16');"
+        f"x = torch.full((16, 16), 2.0, device='{device}').bfloat16();"
+        "assert torch.equal(m.run(x, x), 32 * x)"
     )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
     processes = [subprocess.Popen([sys.executable, "-c", script], env=environment) for _ in "abc"]

@@ -31,14 +31,20 @@ _INSTRUCTIONS: dict[str, Callable[..., Array]] = {
 }
 
 
+def mend(check_bounds: bool = True) -> None:
+    """`check_bounds` also refuses any address outside a kernel's arguments, in every kernel."""
+    _mend_results()
+    if check_bounds:
+        _check_bounds()
+
+
 @functools.cache
-def mend() -> None:
+def _mend_results() -> None:
     np.seterr(all="ignore")  # masked lanes and NaN cases compute nonsense on purpose
     _mend_bfloat16()
     _mend_scalars()
     _mend_dot()
     _add_missing_instructions()
-    _check_bounds()
     _skip_needless_work()
     _remember_types()
 
@@ -173,6 +179,7 @@ def _add_missing_instructions() -> None:
     Builder.create_inline_asm = inline_asm
 
 
+@functools.cache
 def _check_bounds() -> None:
     bounds = Bounds()
 
