@@ -13,6 +13,7 @@ ROOT = Path(__file__).parent.parent
 
 def assert_passes_ruff(path):
     """With this repository's settings, and without a formatter having touched it."""
+    pytest.importorskip("ruff")
     for command in (["check"], ["format", "--diff"]):
         options = ["--no-cache", "--config", ROOT / "pyproject.toml", path]
         done = subprocess.run(

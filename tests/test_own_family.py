@@ -34,9 +34,9 @@ def test_the_tutorial(kgen, assert_verifies, verifier, device, tmp_path):
     assert kgen("render", "--check").exit_code == 1
     kgen("render")
     assert_verifies(kernel)
-    assert_passes_ruff(tmp_path)
     x = torch.randn(3, 100, device=device)
     torch.testing.assert_close(library.jit("softmax", width=100, dtype="fp32").run(x), x.softmax(1))
+    assert_passes_ruff(tmp_path)
 
 
 @pytest.mark.kernels

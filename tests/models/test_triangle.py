@@ -86,9 +86,9 @@ def test_openfold_with_fused_projections(pair, device):
 
 def test_gradients_take_the_original_path_and_other_layers_stay(pair, device, launches):
     model = torch.nn.ModuleDict(
-        {"update": boltz("Outgoing", device), "other": torch.nn.Linear(4, 4)}
+        {"triangle": boltz("Outgoing", device), "other": torch.nn.Linear(4, 4)}
     )
     patch = library.patch(model)
-    assert (list(patch.swapped), list(patch.left)) == (["update"], ["other"])
-    model["update"](*pair).sum().backward()
-    assert model["update"].p_in.weight.grad.any() and not launches
+    assert (list(patch.swapped), list(patch.left)) == (["triangle"], ["other"])
+    model["triangle"](*pair).sum().backward()
+    assert model["triangle"].p_in.weight.grad.any() and not launches

@@ -1,9 +1,11 @@
 """The verifier must catch the faults that TriMul kernels are known to have."""
 
 import pytest
-from mutation import Mutant, assert_caught
+from mutation import Mutant, assert_caught, assert_passes_on_every_seed
 
 FORM = {"family": "trimul", "dim": 32, "hidden_dim": 16, "targets": []}
+HALF = FORM | {"dtype": "fp16"}
+STORE = "column, y, inside)"
 
 MUTANTS = {
     "a skipped mask": Mutant(FORM, {"if mask_ptr is None:": "if True:"}, "error"),
@@ -13,9 +15,26 @@ MUTANTS = {
         FORM, {"tl.sqrt(tl.maximum(squares, 1e-30)) / LARGEST": "squares * 0 + 1"}, "sums past"
     ),
     "scaled sums beside an unscaled eps": Mutant(FORM, {"channel)) * n": "channel))"}, "error"),
+    "a dropped load mask": Mutant(
+        FORM, {"(source, j < n, other=0.0)": "(source)"}, "out-of-bounds"
+    ),
+    "an unwritten last column": Mutant(
+        FORM, {"j[:, None] < n\n": "j[:, None] < n - 1\n"}, "is nan"
+    ),
+    "a write past the end": Mutant(FORM, {STORE: "column, y)"}, "out-of-bounds store"),
+    "a missing eps": Mutant(FORM, {" + EPS)": ")"}, "is nan"),
+    "an ignored stride": Mutant(FORM, {"* strides[2]": "* DIM"}, "error"),
+    "0.5% too large in float16": Mutant(HALF, {STORE: "column, 1.005 * y, inside)"}, "error"),
+    "a modified input": Mutant(
+        FORM, {STORE: STORE + "\n        tl.store(x_ptr, 0.0)"}, "modified input"
+    ),
 }
 
 
 @pytest.mark.parametrize("mutant", MUTANTS.values(), ids=MUTANTS)
-def test_is_caught(mutant, write_kernel, interpreter_worker):
+def test_a_mutant_is_caught(mutant, write_kernel, interpreter_worker):
     assert_caught(mutant, write_kernel, interpreter_worker)
+
+
+def test_the_intact_file_passes(write_kernel, interpreter_worker):
+    assert_passes_on_every_seed(write_kernel(**HALF), interpreter_worker)

@@ -1,0 +1,126 @@
+"""A random valid spec gives good code. Anything else is refused cleanly."""
+
+import ast
+
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+from support import assert_passes_ruff
+
+from kgen import KgenError, families, fields, spec
+from kgen.render import render_all
+from kgen.verify.job import Options
+
+DTYPES = st.sampled_from(["bf16", "fp16", "fp32"])
+EPS = st.sampled_from([1e-5, 1e-6, 1e-12, 0.01])
+NORM = {"hidden_size": st.integers(1, 20_000), "dtype": DTYPES, "weight_dtype": DTYPES, "eps": EPS}
+RMS = NORM | {"weight_offset": st.integers(0, 1), "rounding": st.sampled_from(["float32", "llama"])}
+
+# Each family's parameters, at sizes that the interpreter can afford, and a case to run.
+VALID = {
+    "rmsnorm": (RMS | {"out_dtype": DTYPES, "coerce": st.booleans()}, "normal"),
+    "layernorm": (NORM | {"out_dtype": DTYPES, "coerce": st.booleans()}, "normal"),
+    "fused_add_rmsnorm": (
+        RMS | {"residual": st.sampled_from(["discard", "return", "inplace"])},
+        "normal",
+    ),
+    "gemm": (
+        {
+            "n": st.integers(1, 200).map(lambda half: 2 * half),
+            "k": st.integers(1, 700),
+            "dtype": DTYPES,
+            "bias": st.booleans(),
+            "epilogue": st.sampled_from(["none", "gelu", "silu", "silu_mul", "add"]),
+            "batch_invariant": st.booleans(),
+        },
+        "normal",
+    ),
+    "trimul": (
+        {
+            "dim": st.integers(32, 200),
+            "hidden_dim": st.integers(32, 70),
+            "dtype": DTYPES,
+            "direction": st.sampled_from(["outgoing", "incoming"]),
+            "gate": st.sampled_from(["hidden", "output"]),
+            "bias": st.booleans(),
+        },
+        "NaN and infinity",
+    ),
+    "circuit": (
+        {
+            "hidden_size": st.integers(8, 300),
+            "head_dim": st.sampled_from([8, 16, 32]),
+            "lags": st.integers(1, 4),
+        },
+        "NaN and infinity",
+    ),
+}
+SEEDED = settings(
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[Phase.generate],  # shrinking would compile hundreds of kernels
+    suppress_health_check=list(HealthCheck),
+)
+
+
+def entries(family):
+    return st.fixed_dictionaries(VALID[family][0])
+
+
+@pytest.mark.parametrize("family", families.built_in())
+def test_a_valid_spec_passes_ruff(family, write_kernel, tmp_path):
+    @settings(SEEDED, max_examples=30)
+    @given(entries(family), st.lists(st.sampled_from(["a100", "h100", "b200", "mi300x"])))
+    def render(entry, targets):
+        write_kernel(family, **entry, targets=targets)
+
+    render()
+    assert_passes_ruff(tmp_path)
+
+
+@pytest.mark.parametrize("family", families.built_in())
+def test_a_valid_spec_compiles_and_matches_its_reference(family, write_kernel, assert_verifies):
+    @settings(SEEDED, max_examples=3)
+    @given(entries(family))
+    def verify(entry):
+        report = assert_verifies(write_kernel(family, **entry), only=VALID[family][1])
+        assert len(report.proved) == 2 or report.proved == ["gpu"]
+
+    verify()
+
+
+SCALARS = st.one_of(
+    st.integers(),
+    st.integers(0, 40).map(lambda power: 2**power),
+    st.floats(),
+    st.text(max_size=8),
+    st.booleans(),
+    st.none(),
+)
+JUNK = (
+    SCALARS
+    | st.lists(SCALARS, max_size=2)
+    | st.dictionaries(st.text(max_size=3), SCALARS, max_size=2)
+)
+
+
+@pytest.mark.parametrize("family", families.built_in())
+def test_any_other_spec_is_python_or_one_clear_line(family):
+    found = families.find(family)
+    keys = [*fields.fields_of(found.parameters_type), "name", "targets", "tile", "family"]
+    tile_keys = [key for tile in found.tile_types for key in fields.fields_of(tile)]
+    pins = st.dictionaries(
+        st.sampled_from(tile_keys), st.integers(0, 9).map(lambda p: 2**p) | SCALARS, max_size=2
+    )
+
+    @settings(SEEDED, max_examples=100)
+    @given(entries(family), pins, st.dictionaries(st.sampled_from(keys), JUNK, max_size=1))
+    def render(entry, tile, junk):
+        try:
+            kernel = spec.parse({"family": family, **entry, "tile": tile, **junk})
+            ast.parse(render_all([kernel], {}).texts[kernel.file_name])
+        except KgenError as error:
+            assert len(str(error).splitlines()) == 1
+
+    render()
