@@ -9,7 +9,6 @@ from support import assert_passes_ruff
 
 from kgen import KgenError, families, fields, spec
 from kgen.render import render_all
-from kgen.verify.job import Options
 
 DTYPES = st.sampled_from(["bf16", "fp16", "fp32"])
 EPS = st.sampled_from([1e-5, 1e-6, 1e-12, 0.01])
