@@ -2,15 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from kgen import fields, header, templating, tiles
 from kgen.errors import users_code
-from kgen.family import Stage
 from kgen.spec import Spec
-from kgen.tiles import Choice, Tables
+from kgen.tile_table import TileTable
+from kgen.tiles import Tables
 from kgen.tunings import Tunings
 
 
@@ -18,17 +17,6 @@ from kgen.tunings import Tunings
 class Rendered:
     texts: dict[str, str]  # by file name
     stale: list[str]  # kernels that were tuned on an older template
-
-
-@dataclass(frozen=True)
-class TileTable:
-    """One stage's tiles, as the templates see them."""
-
-    name: str
-    type_name: str
-    fields: dict[str, fields.Field]
-    bucketed: bool
-    rows: dict[str, list[Choice]]  # by target name
 
 
 def render_all(specs: Iterable[Spec], project: Tunings) -> Rendered:
@@ -53,25 +41,8 @@ def render(spec: Spec, tables: Tables) -> str:
         "family": spec.family.name,
         "digest": hashlib.sha256(json.dumps(parameters).encode()).hexdigest()[:8],
         "gpus": spec.all_targets[:-1],
-        "tables": [_tile_table(spec, stage, tables) for stage in spec.stages],
+        "tables": [TileTable(spec, stage, tables) for stage in spec.stages],
         "any_pdl": any(getattr(tile, "pdl", False) for stage in used.values() for tile in stage),
     }
     own = spec.family.template_variables(spec.parameters, used)
     return templating.fill(spec.family, {**parameters, **own, **common})
-
-
-def _tile_table(spec: Spec, stage: Stage[Any], tables: Tables) -> TileTable:
-    name = tiles.table_name(spec, stage)
-    return TileTable(
-        name,
-        type_name=name.removesuffix("S").title().replace("_", ""),
-        fields=fields.fields_of(stage.tile_type),
-        bucketed=len(stage.buckets) > 1,
-        rows={target: _merge_equal(row) for target, row in tables[stage.name].items()},
-    )
-
-
-def _merge_equal(row: Sequence[Choice]) -> list[Choice]:
-    """Neighbouring buckets with one tile become one line of the table."""
-    following = [*(choice.tile for choice in row[1:]), None]
-    return [choice for choice, tile in zip(row, following, strict=True) if choice.tile != tile]

@@ -30,6 +30,7 @@ def environment(own_folder: Path | None = None) -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
+        optimized=False,  # folding constants takes longer than it saves
         auto_reload=own_folder is not None,
     )
     result.globals["listing"] = listing

@@ -56,12 +56,15 @@ def _choose(
     parameters = spec.family.tuning_key(spec.parameters)
     key = tunings.key(spec.family.name, parameters, target.name, stage.name, bucket.limit)
     tuning = project.get(key) or tunings.shipped().get(key)
-    choice = Choice(bucket.limit, stage.heuristic(target, bucket), "heuristic")
-    if tuning is not None:
-        # The heuristic supplies any field that the tile has gained since it was tuned.
+    if tuning is None:
+        choice = Choice(bucket.limit, stage.heuristic(target, bucket), "heuristic")
+    else:
         with within(f"the stored tuning for {target.name}"):
             stored = fields.normalize_keys(tuning.tile)
-            tile = fields.parse(stage.tile_type, fields.values_of(choice.tile) | stored)
+            # The heuristic supplies any field that the tile has gained since it was tuned.
+            if fields.fields_of(stage.tile_type).keys() - stored.keys():
+                stored = fields.values_of(stage.heuristic(target, bucket)) | stored
+            tile = fields.parse(stage.tile_type, stored)
         stale = tuning.template != templating.kernel_hash(spec.family)
         choice = Choice(bucket.limit, tile, "tuned", stale)
     if pins := spec.pins_for(stage, target):

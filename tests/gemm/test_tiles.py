@@ -6,7 +6,7 @@ import pytest
 from support import assert_refused
 
 from kgen import loader, spec, targets, tiles
-from kgen.families.gemm import shrinking
+from kgen.families.gemm import cost, shrinking
 from kgen.families.gemm.tile import HEIGHTS, LONGEST_STEP, WIDTHS, swaps
 from kgen.tune import tuner
 
@@ -41,6 +41,14 @@ def test_every_heuristic_fits(target):
     for (n, k), dtype, epilogue in product(sizes, ("fp16", "fp32"), ("none", "silu_mul")):
         entry = parsed(n=n, k=k, dtype=dtype, epilogue=epilogue, targets=target)
         assert len(tiles.choose(entry, {})["gemm"][target]) == len(entry.stages[0].buckets)
+
+
+@pytest.mark.parametrize(("n", "k"), [*LLAMA, (576, 1536), (2, 8), (128256, 4096)])
+def test_the_search_stops_early_without_missing_a_better_tile(n, k, monkeypatch):
+    (stage,) = parsed(n=n, k=k).stages
+    found = [list(stage.candidates(H100, bucket)) for bucket in stage.buckets]
+    monkeypatch.setattr(cost.CostModel, "least_us", lambda model, layout: 0)
+    assert found == [list(stage.candidates(H100, bucket)) for bucket in stage.buckets]
 
 
 @pytest.mark.parametrize("target", [H100, targets.find("a100")], ids=lambda gpu: gpu.name)

@@ -1,14 +1,14 @@
 """The tiles worth trying for 16-bit products on Hopper, best first by the cost model."""
 
+import bisect
 import functools
 import math
-import statistics
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
 from kgen.families.gemm import cost
-from kgen.families.gemm.parameters import GemmParameters
+from kgen.families.gemm.parameters import GemmParameters, Operands
 from kgen.families.gemm.tile import HEIGHTS, LEFT_SIDES, MOST_SUMS_PER_THREAD, WIDTHS, Tile, swaps
 from kgen.family import Bucket, next_power_of_two
 from kgen.targets import Target
@@ -26,107 +26,88 @@ _PREFILL = Tile(128, 256, 64, 1, 8, 4, tma=True, persistent=True, pdl=True, eage
 
 class HopperTiles:
     def __init__(self, parameters: GemmParameters, target: Target, bucket: Bucket) -> None:
-        self._parameters, self._target, self._bucket = parameters, target, bucket
-        self._rows = max(bucket.sizes)
-        weights = parameters.n * parameters.k
-        self._is_short = self._rows <= _SHORT_CALL_ROWS and weights <= _SHORT_CALL_WEIGHTS
+        p = parameters
+        self._parameters, self._target, self._bucket = p, target, bucket
+        self._rows, self._columns = max(bucket.sizes), p.columns
+        self._is_short = self._rows <= _SHORT_CALL_ROWS and p.n * p.k <= _SHORT_CALL_WEIGHTS
+        self._most_splits = 1 if p.batch_invariant else min(max(p.k // 512, 1), 16)
 
     def best(self) -> Tile:
-        return self._ranked[0]
+        return next(self._ranked(1))
 
     def candidates(self) -> Iterator[Tile]:
         """The model ranks a tile's sides well, but knows little of its other fields."""
         if self._bucket.limit is None:
-            yield from self._ranked[:_LAYOUTS_VARIED]
+            yield from self._ranked(_LAYOUTS_VARIED)
             return
-        for rank, tile in enumerate(self._ranked[:_LAYOUTS_TIMED]):
+        for rank, tile in enumerate(self._ranked(_LAYOUTS_TIMED)):
             yield tile
             if tile.block_k > 64 and tile.num_stages <= 5:
                 yield self._pipelined(replace(tile, block_k=tile.block_k // 2))
             if rank < _LAYOUTS_VARIED:
                 yield from self._variations(tile)
-        prefill = replace(_PREFILL, block_n=_PREFILL.block_n // self._parameters.products)
+        block_n = _PREFILL.block_n // self._parameters.products
+        prefill = replace(_PREFILL, block_n=block_n)
         if self._rows >= 256 and self._programs(prefill) > self._target.multiprocessors:
-            yield replace(prefill, split_k=self._splits(prefill)[0])
+            yield replace(prefill, split_k=self._most_splits)
 
-    @functools.cached_property
-    def _ranked(self) -> list[Tile]:
-        def predicted(tile: Tile) -> float:
-            sms = self._target.multiprocessors
-            times = (cost.time_us(tile, self._parameters, m, sms) for m in self._bucket.sizes)
-            return round(statistics.geometric_mean(times), 4)  # the same order on any machine
-
-        return sorted(self._layouts(), key=predicted)
-
-    def _layouts(self) -> Iterator[Tile]:
+    def _ranked(self, count: int) -> Iterator[Tile]:
         p = self._parameters
-        # Rows of the output that are not aligned are stored one element, and address, at a time.
-        most_sums = MOST_SUMS_PER_THREAD if p.columns * p.dtype.itemsize % 16 == 0 else 64
-        for block_m, block_n in product(HEIGHTS, WIDTHS):
-            left = block_n if swaps(block_m, block_n) else block_m
-            is_small = max(block_m, block_n) <= 32
-            warps = 8 if left >= 128 else 2 if is_small and block_n == 16 else 4
-            tile = Tile(
-                block_m,
-                block_n,
-                block_k=64,
-                split_k=1,
-                num_warps=warps,
-                num_stages=4,
-                tma=not self._is_short,
-                persistent=self._bucket.limit is None,
-                pdl=True,
-                eager=False,
-            )
-            if (
-                (left in LEFT_SIDES or is_small)
-                and block_m <= self._rows
-                and tile.accumulators(p) <= most_sums * 32 * warps
-                and not (p.gated and tile.has_extra_columns)
-                and not (tile.persistent and (tile.has_extra_block or block_m > _PREFILL.block_m))
-                and tile.shared_memory(p) <= self._target.shared_memory
-            ):
-                for split_k in self._splits(tile):
-                    yield self._completed(replace(tile, split_k=split_k))
+        layouts = _layouts(
+            p.operands,
+            self._bucket,
+            self._target.shared_memory,
+            tma=not self._is_short,
+            longest_step=min(next_power_of_two(p.k // 4), 256 if self._is_short else 512),
+            # Rows of the output that are not aligned are stored an element and address at a time.
+            most_sums=MOST_SUMS_PER_THREAD if p.columns * p.dtype.itemsize % 16 == 0 else 64,
+        )
+        model = cost.CostModel(p, self._target.multiprocessors)
+        ranking: list[tuple[float, int, int, int, Tile]] = []
+        for layout in layouts:
+            if len(ranking) >= count and model.least_us(layout) > ranking[count - 1][0]:
+                break
+            tile = layout.tile
+            for split_k in self._splits(tile):
+                time_us = round(model.time_us(layout, split_k), 4)  # the same on any machine
+                bisect.insort(ranking, (time_us, tile.block_m, tile.block_n, split_k, tile))
+        for *_, split_k, tile in ranking[:count]:
+            yield self._completed(replace(tile, split_k=split_k))
 
-    def _splits(self, tile: Tile) -> list[int]:
-        p, sms = self._parameters, self._target.multiprocessors
-        most = 1 if p.batch_invariant else min(max(p.k // 512, 1), 16)
+    def _splits(self, tile: Tile) -> tuple[int, ...]:
+        sms = self._target.multiprocessors
         if tile.persistent:
-            return [most]
-        if self._is_short and p.columns >= 16 * sms // 2:
-            return [1]
-        return sorted({1, max(min(most, sms // self._programs(tile)), 1)})
+            return (self._most_splits,)
+        if self._is_short and self._columns >= 16 * sms // 2:
+            return (1,)
+        filling = min(self._most_splits, sms // self._programs(tile))
+        return (1, filling) if filling > 1 else (1,)
 
     def _completed(self, tile: Tile) -> Tile:
-        """With the longest step that leaves room for four stages."""
-        p, sms = self._parameters, self._target.multiprocessors
-        longest = min(next_power_of_two(p.k // 4), 512 if tile.tma else 256)
-        steps = [replace(tile, block_k=k) for k in (512, 256, 128) if k <= longest]
-        fitting = (t for t in steps if t.shared_memory(p) <= self._target.shared_memory)
-        tile = self._pipelined(next(fitting, tile))
         # A kernel that starts early takes SMs as they fall free, so neighbouring tiles no longer
         # land on neighbouring SMs and share their loads. One row of tiles loses little by that.
-        eager = self._rows <= min(tile.block_m, 64) and 0.9 < self._programs(tile) / sms <= 2
-        return replace(tile, eager=eager)
+        waves = self._programs(tile) / self._target.multiprocessors
+        eager = self._rows <= min(tile.block_m, 64) and 0.9 < waves <= 2
+        return self._pipelined(replace(tile, eager=eager))
 
     def _pipelined(self, tile: Tile) -> Tile:
         """Beyond one wave, two programs on an SM hide each other's starts and ends."""
-        shared = self._filling(tile, self._target.shared_memory // 2 - 1024)
         if (
             self._programs(tile) > self._target.multiprocessors
             and not tile.persistent
-            and shared.num_stages >= 3
-            and tile.accumulators(self._parameters) <= 128 * 160  # or the registers run out
+            and tile.accumulators(self._parameters.operands) <= 128 * 160  # or registers run out
         ):
-            return shared
+            shared = self._filling(tile, self._target.shared_memory // 2 - 1024)
+            if shared.num_stages >= 3:
+                return shared
         return self._filling(tile, self._target.shared_memory)
 
     def _filling(self, tile: Tile, shared_memory: int) -> Tile:
         p = self._parameters
-        room = shared_memory - replace(tile, num_stages=0).shared_memory(p)
+        room = shared_memory - tile.shared_memory(p.operands)
+        fitting = tile.num_stages + room // tile.step_bytes(p.operands)
         useful = 10 if tile.persistent else min(10, max(math.ceil(p.k / tile.block_k), 2))
-        return replace(tile, num_stages=min(room // tile.step_bytes(p), useful))
+        return replace(tile, num_stages=min(fitting, useful))
 
     def _variations(self, tile: Tile) -> Iterator[Tile]:
         if self._rows <= tile.block_m:
@@ -137,5 +118,35 @@ class HopperTiles:
             yield self._filling(tile, self._target.shared_memory)
 
     def _programs(self, tile: Tile) -> int:
-        across = math.ceil(self._parameters.columns / tile.block_n)
-        return math.ceil(self._rows / tile.block_m) * across * tile.split_k
+        return -(-self._rows // tile.block_m) * -(-self._columns // tile.block_n) * tile.split_k
+
+
+@functools.cache
+def _layouts(
+    operands: Operands,
+    bucket: Bucket,
+    shared_memory: int,
+    tma: bool,
+    longest_step: int,
+    most_sums: int,
+) -> list[cost.Layout]:
+    """By their pace. Each has the longest step that leaves room for four stages."""
+    layouts = []
+    for block_m, block_n in product(HEIGHTS, WIDTHS):
+        left = block_n if swaps(block_m, block_n) else block_m
+        is_small = max(block_m, block_n) <= 32
+        warps = 8 if left >= 128 else 2 if is_small and block_n == 16 else 4
+        persistent = bucket.limit is None
+        tile = Tile(block_m, block_n, 64, 1, warps, 4, tma, persistent, pdl=True, eager=False)
+        if (
+            (left in LEFT_SIDES or is_small)
+            and block_m <= max(bucket.sizes)
+            and tile.accumulators(operands) <= most_sums * 32 * warps
+            and not (operands.products > 1 and tile.has_extra_columns)
+            and not (persistent and (tile.has_extra_block or block_m > _PREFILL.block_m))
+            and tile.shared_memory(operands) <= shared_memory
+        ):
+            longer = (replace(tile, block_k=k) for k in (512, 256, 128) if k <= longest_step)
+            tile = next((t for t in longer if t.shared_memory(operands) <= shared_memory), tile)
+            layouts.append(cost.layout(tile, operands, bucket.sizes))
+    return sorted(layouts, key=lambda layout: layout.pace_us)

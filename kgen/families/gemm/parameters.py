@@ -1,11 +1,20 @@
 """What a matrix product computes."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 from kgen import fields
 from kgen.dtypes import DType
 from kgen.errors import KgenError
 from kgen.family import coerce_field
+
+
+class Operands(NamedTuple):
+    """All that a tile's footprint depends on."""
+
+    itemsize: int
+    products: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +50,10 @@ class GemmParameters:
     def products(self) -> int:
         """How many rows of B go into one column of the output."""
         return 2 if self.gated else 1
+
+    @cached_property
+    def operands(self) -> Operands:
+        return Operands(self.dtype.itemsize, self.products)
 
     @property
     def columns(self) -> int:

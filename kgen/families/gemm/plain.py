@@ -35,7 +35,7 @@ class PlainTiles:
         widths = (32, 64, 128) if tallest <= 64 else (64, 128, 256)
         for height, width, step_bytes in product(heights, widths, (64, 128, 256)):
             tile = self._tile(height, width, step_bytes, num_stages=4)
-            if 16_384 <= tile.step_bytes(p) <= 49_152:
+            if 16_384 <= tile.step_bytes(p.operands) <= 49_152:
                 yield tile
                 yield replace(tile, num_stages=3, split_k=1)
 

@@ -1,6 +1,5 @@
 """The buckets of M, and the rules for their tiles."""
 
-import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import pairwise
@@ -55,7 +54,7 @@ class GemmStage(Stage[Tile]):
             if self._spills(tile, target):
                 tile = halving(side, 16)
         for stages, block_k in ((4, 64), (2, 16)):
-            while tile.shared_memory(p) > target.shared_memory:
+            while tile.shared_memory(p.operands) > target.shared_memory:
                 if tile.num_stages > stages and "num_stages" not in pins:
                     tile = giving("num_stages", tile.num_stages - 1)
                 elif tile.block_k > block_k and "block_k" not in pins:
@@ -75,8 +74,8 @@ class GemmStage(Stage[Tile]):
             return "tma needs sm_90 or later"
         if tile.tma and not p.aligned:
             return "tma needs rows of a multiple of 16 bytes"
-        if tile.shared_memory(p) > target.shared_memory:
-            needed = tile.shared_memory(p)
+        if tile.shared_memory(p.operands) > target.shared_memory:
+            needed = tile.shared_memory(p.operands)
             return f"it needs {needed:,} B of shared memory, of {target.shared_memory:,}"
         if self._spills(tile, target):
             return "its sums need more registers than there are"
@@ -84,10 +83,9 @@ class GemmStage(Stage[Tile]):
 
     def _spills(self, tile: Tile, target: Target) -> bool:
         threads = min(tile.num_warps * target.warp_size, 256)  # more have fewer registers each
-        return tile.accumulators(self._parameters) > MOST_SUMS_PER_THREAD * threads
+        return tile.accumulators(self._parameters.operands) > MOST_SUMS_PER_THREAD * threads
 
 
-@functools.cache
 def _space(parameters: GemmParameters, target: Target, bucket: Bucket) -> HopperTiles | PlainTiles:
     if target.architecture == "sm_90" and parameters.dtype.itemsize == 2 and parameters.aligned:
         return HopperTiles(parameters, target, bucket)

@@ -5,7 +5,7 @@ from typing import Any
 
 from kgen import fields
 from kgen.errors import KgenError, quote
-from kgen.families.gemm.parameters import GemmParameters
+from kgen.families.gemm.parameters import Operands
 from kgen.family import num_warps_field, pdl_field
 
 # A side is a power of two, or a main block and an extra one that both are.
@@ -56,18 +56,18 @@ class Tile:
     def swaps(self) -> bool:
         return swaps(self.block_m, self.block_n)
 
-    def step_bytes(self, parameters: GemmParameters) -> int:
-        rows = self.block_m + self.block_n * parameters.products
-        return rows * self.block_k * parameters.dtype.itemsize
+    def step_bytes(self, operands: Operands) -> int:
+        rows = self.block_m + self.block_n * operands.products
+        return rows * self.block_k * operands.itemsize
 
-    def accumulators(self, parameters: GemmParameters) -> int:
-        return self.block_m * self.block_n * parameters.products
+    def accumulators(self, operands: Operands) -> int:
+        return self.block_m * self.block_n * operands.products
 
-    def shared_memory(self, parameters: GemmParameters) -> int:
+    def shared_memory(self, operands: Operands) -> int:
         """At most. A persistent tile is stored through memory of its own, while the next loads."""
-        staging = min(4 * self.accumulators(parameters), 32_768) if self.persistent else 0
+        staging = min(4 * self.accumulators(operands), 32_768) if self.persistent else 0
         barriers = 256 if self.tma else 0
-        return self.num_stages * self.step_bytes(parameters) + staging + barriers
+        return self.num_stages * self.step_bytes(operands) + staging + barriers
 
 
 def swaps(block_m: int, block_n: int) -> bool:
