@@ -1,9 +1,4 @@
-"""Mends Triton's interpreter, so that what it computes is what a GPU would.
-
-As shipped, it does bfloat16 arithmetic on the raw bits, truncates where it should round, cannot
-run some instructions, and lets a kernel read and write any address. These patches wrap private
-names, so tests/test_interpreter.py holds each of them against torch.
-"""
+"""Makes the interpreter's results those of a GPU."""
 
 import functools
 import importlib
@@ -16,51 +11,22 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from kgen.verify.bounds import Bounds
-
-Array = np.ndarray[Any, Any]
-Builder = interpreter.InterpreterBuilder
-Handle = interpreter.TensorHandle
-Patch = Callable[..., Any]
+from kgen.verify.interpreter.wrapping import Builder, Handle, Patch, wraps
 
 # Inline assembly by its first word. Each takes the operands as arrays.
-_INSTRUCTIONS: dict[str, Callable[..., Array]] = {
+_INSTRUCTIONS: dict[str, Callable[..., np.ndarray[Any, Any]]] = {
     "tanh.approx.f32": np.tanh,
     "prefetch.global.L2": lambda address, *_: np.zeros(address.shape),
-    "cp.async.bulk.prefetch.L2.global": lambda address, *_: np.zeros(address.shape),
 }
 
 
-def mend(check_bounds: bool = True) -> None:
-    """`check_bounds` also refuses any address outside a kernel's arguments, in every kernel."""
-    _mend_results()
-    if check_bounds:
-        _check_bounds()
-
-
 @functools.cache
-def _mend_results() -> None:
+def install() -> None:
     np.seterr(all="ignore")  # masked lanes and NaN cases compute nonsense on purpose
     _mend_bfloat16()
     _mend_scalars()
     _mend_dot()
     _add_missing_instructions()
-    _skip_needless_work()
-    _remember_types()
-
-
-def _wraps(owner: object, *names: str) -> Callable[[Patch], None]:
-    """Replace functions of `owner`. The patch takes the original as its first argument."""
-
-    def install(patch: Patch) -> None:
-        for name in names:
-            setattr(owner, name, _bound(patch, getattr(owner, name)))
-
-    return install
-
-
-def _bound(patch: Patch, original: Patch) -> Patch:
-    return lambda *arguments, **keywords: patch(original, *arguments, **keywords)
 
 
 def _is_bfloat16(value: object) -> bool:
@@ -87,20 +53,20 @@ def _encode(values: Any) -> Any:
 def _mend_bfloat16() -> None:
     Builder.get_bf16 = lambda builder, value: _encode([value])
 
-    @_wraps(Builder, "cast_impl")
+    @wraps(Builder, "cast_impl")
     def cast(original: Patch, builder: Any, source: Any, to: Any) -> Any:
         if to.scalar.is_bf16():
             return _encode(_decode(source).data)
         return original(builder, _decode(source), to)
 
-    @_wraps(Builder, "create_fp_to_fp")
+    @wraps(Builder, "create_fp_to_fp")
     def convert(original: Patch, builder: Any, source: Any, to: Any, rounding: Any) -> Any:
         truncates = rounding is not None and rounding.name == "RTZ"
         if truncates or to.scalar.is_fp8() or source.dtype.scalar.is_fp8():
             return original(builder, source, to, rounding)
         return builder.cast_impl(source, to)
 
-    @_wraps(Builder, "unary_op", "binary_op", "ternary_op", "create_fma")
+    @wraps(Builder, "unary_op", "binary_op", "ternary_op", "create_fma")
     def arithmetic(original: Patch, builder: Any, *operands: Any) -> Any:
         if not any(map(_is_bfloat16, operands)):
             return original(builder, *operands)
@@ -123,24 +89,24 @@ def _mend_bfloat16() -> None:
             return results
         return [retyped(result, _encode(result.handle.data)), *others]
 
-    _wraps(interpreter.ReduceOps, "apply_impl")(reduction)
-    _wraps(interpreter.ScanOps, "apply_impl")(reduction)
+    wraps(interpreter.ReduceOps, "apply_impl")(reduction)
+    wraps(interpreter.ScanOps, "apply_impl")(reduction)
 
 
 def _mend_scalars() -> None:
-    @_wraps(interpreter, "_implicit_cvt")
+    @wraps(interpreter, "_implicit_cvt")
     def argument(original: Patch, value: object) -> Any:
         if isinstance(value, float):  # a real launch passes it as float32
             return tl.tensor(Handle(np.array([value], np.float32), tl.float32), tl.float32)
         return original(value)
 
-    @_wraps(Builder, "create_splat")
+    @wraps(Builder, "create_splat")
     def splat(original: Patch, builder: Any, type: Any, scalar: Any) -> Any:
         if scalar.data.dtype == bool:  # a comparison, which would spread as its operands' type
             scalar = Handle(scalar.data, tl.int1)
         return original(builder, type, scalar)
 
-    @_wraps(interpreter, "_patch_lang_tensor")
+    @wraps(interpreter, "_patch_lang_tensor")
     def loop_bound(original: Patch, tensor: Any, scope: Any) -> None:
         original(tensor, scope)  # its __index__ fails on numpy 2.4 and later
         scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
@@ -153,7 +119,7 @@ def _mend_dot() -> None:
             data = (data.view(np.uint32) & 0xFFFFE000).view(np.float32)
         return torch.from_numpy(data if data.flags.writeable else data.copy()).float()
 
-    @_wraps(Builder, "create_dot")
+    @wraps(Builder, "create_dot")
     def dot(
         original: Patch, builder: Any, a: Any, b: Any, total: Any, precision: Any, *rest: Any
     ) -> Any:
@@ -177,81 +143,3 @@ def _add_missing_instructions() -> None:
         return SimpleNamespace(get_result=lambda index: handle)
 
     Builder.create_inline_asm = inline_asm
-
-
-@functools.cache
-def _check_bounds() -> None:
-    bounds = Bounds()
-
-    @_wraps(interpreter.GridExecutor, "_init_args_hst")
-    def launch(original: Patch, executor: Any, *arguments: Any) -> Any:
-        positional, keywords = original(executor, *arguments)
-        bounds.reset([*positional, *keywords.values()])
-        return positional, keywords
-
-    def guard(method: str, access: str, pointer_at: int, mask_at: int | None) -> None:
-        @_wraps(Builder, method)
-        def checked(original: Patch, builder: Any, *arguments: Any, **keywords: Any) -> Any:
-            pointers = arguments[pointer_at]
-            mask = None if mask_at is None else arguments[mask_at]
-            itemsize = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
-            bounds.check(
-                access, pointers.data, mask.data if isinstance(mask, Handle) else mask, itemsize
-            )
-            return original(builder, *arguments, **keywords)
-
-    guard("create_masked_load", "load", pointer_at=0, mask_at=1)
-    guard("create_masked_store", "store", pointer_at=0, mask_at=2)
-    guard("create_atomic_rmw", "atomic", pointer_at=1, mask_at=3)
-    guard("create_atomic_cas", "atomic", pointer_at=0, mask_at=None)
-
-
-def _skip_needless_work() -> None:
-    """Neither of these changes a result, and together they take most of the time."""
-    builder = interpreter.interpreter_builder
-    # Checks for integer overflow, whose outcome is ignored outside debug mode.
-    object.__setattr__(builder.options, "sanitize_overflow", False)
-
-    # Each call of one @triton.jit function from another patches the whole language again, as the
-    # callee's module sees it. Once for each module in a launch is enough.
-    patched: set[str] = set()
-
-    @_wraps(interpreter.GridExecutor, "__call__")
-    def launch(original: Patch, *arguments: Any, **keywords: Any) -> Any:
-        patched.clear()
-        return original(*arguments, **keywords)
-
-    @_wraps(interpreter.InterpretedFunction, "__call__")
-    def call(original: Patch, function: Any, *arguments: Any, **keywords: Any) -> Any:
-        if function.fn.__module__ in patched:
-            return function.rewrite()(*arguments, **keywords)
-        patched.add(function.fn.__module__)
-        return original(function, *arguments, **keywords)
-
-
-def _remember_types() -> None:
-    """Every operation builds its result's type and shape anew, which costs more than its data."""
-    block_types: dict[tuple[Any, ...], dict[str, Any]] = {}
-    tensors: dict[str, dict[str, Any]] = {}
-    numpy_types: dict[str, Any] = {}
-
-    @_wraps(tl.block_type, "__init__")
-    def block_type(original: Patch, new: Any, element_ty: Any, shape: Any) -> None:
-        key = (element_ty.name, *(getattr(size, "value", size) for size in shape))
-        if key not in block_types:
-            original(new, element_ty, shape)
-            block_types[key] = vars(new).copy()
-        vars(new).update(block_types[key], element_ty=element_ty)
-
-    @_wraps(tl.tensor, "__init__")
-    def tensor(original: Patch, new: Any, handle: Any, type: Any) -> None:
-        if type.name not in tensors:
-            original(new, None, type)
-            tensors[type.name] = vars(new).copy()
-        vars(new).update(tensors[type.name], handle=handle, type=type, dtype=type.scalar)
-
-    @_wraps(interpreter, "_get_np_dtype")
-    def numpy_type(original: Patch, type: Any) -> Any:
-        if type.name not in numpy_types:
-            numpy_types[type.name] = original(type)
-        return numpy_types[type.name]

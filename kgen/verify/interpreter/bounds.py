@@ -1,13 +1,44 @@
-"""Tells whether the addresses of one access lie inside an argument of the running kernel."""
+"""Refuses any access that does not lie inside one argument of the running kernel."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
+from triton.runtime import interpreter
+
+from kgen.verify.interpreter.wrapping import Builder, Handle, Patch, wraps
 
 
-class Bounds:
+@functools.cache
+def install() -> None:
+    bounds = _Bounds()
+
+    @wraps(interpreter.GridExecutor, "_init_args_hst")
+    def launch(original: Patch, executor: Any, *arguments: Any) -> Any:
+        positional, keywords = original(executor, *arguments)
+        bounds.reset([*positional, *keywords.values()])
+        return positional, keywords
+
+    def guard(method: str, access: str, pointer_at: int, mask_at: int | None) -> None:
+        @wraps(Builder, method)
+        def checked(original: Patch, builder: Any, *arguments: Any, **keywords: Any) -> Any:
+            pointers = arguments[pointer_at]
+            mask = None if mask_at is None else arguments[mask_at]
+            itemsize = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
+            bounds.check(
+                access, pointers.data, mask.data if isinstance(mask, Handle) else mask, itemsize
+            )
+            return original(builder, *arguments, **keywords)
+
+    guard("create_masked_load", "load", pointer_at=0, mask_at=1)
+    guard("create_masked_store", "store", pointer_at=0, mask_at=2)
+    guard("create_atomic_rmw", "atomic", pointer_at=1, mask_at=3)
+    guard("create_atomic_cas", "atomic", pointer_at=0, mask_at=None)
+
+
+class _Bounds:
     def __init__(self) -> None:
         self._spans: list[tuple[int, int]] = []
 
