@@ -7,6 +7,10 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile
 # Tests compare kgen with a few modules of these packages, and need none of their dependencies.
 PEERS := boltz==2.2.1 flashinfer-bench==0.1.2
 
+# The install compiles no bytecode, so Python must keep what it compiles, or each process that
+# imports torch takes seconds longer.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint
 
 demo: $(VENV)/.kgen

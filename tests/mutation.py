@@ -31,7 +31,8 @@ def assert_caught(mutant, write_kernel, worker):
     kernel = write_kernel(**mutant.entry)
     for old, new in mutant.edits.items():
         edit(kernel.path, old, new)
-    assert mutant.symptom in next(interpreted_failures(kernel, worker), "it passed")
+    failure = next(interpreted_failures(kernel, worker), "it passed")
+    assert mutant.symptom in failure, failure
 
 
 def assert_passes_on_every_seed(kernel, worker):

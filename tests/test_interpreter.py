@@ -5,6 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
+pytestmark = pytest.mark.kernels
 interpreter_only = pytest.mark.skipif(torch.cuda.is_available(), reason="tests the interpreter")
 
 

@@ -15,7 +15,6 @@ from kgen.verify.verifier import plan
 from kgen.worker import Worker
 
 
-@pytest.mark.kernels
 @pytest.mark.parametrize(
     "kernel", project.select_on_disk(ROOT / "pyproject.toml", []), ids=lambda k: k.spec.name
 )

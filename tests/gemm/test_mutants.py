@@ -52,5 +52,6 @@ def test_a_mutant_is_caught(mutant, write_kernel, interpreter_worker):
     assert_caught(mutant, write_kernel, interpreter_worker)
 
 
+@pytest.mark.slow
 def test_the_intact_file_passes(write_kernel, interpreter_worker):
     assert_passes_on_every_seed(write_kernel(**SPLIT), interpreter_worker)

@@ -28,10 +28,12 @@ VARIANTS = {
 }
 
 
+@pytest.mark.kernels
 def test_ragged_sizes_verify(write_kernel, assert_verifies):
     assert_verifies(write_kernel("gemm", n=65, k=101, dtype="bf16", bias=True, epilogue="gelu"))
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize("entry", VARIANTS.values(), ids=VARIANTS)
 def test_variant_verifies(entry, write_kernel, assert_verifies, device):
     """Compiling every case for every GPU is slow, so without one this takes two cases."""

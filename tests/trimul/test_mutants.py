@@ -23,7 +23,7 @@ MUTANTS = {
     ),
     "a write past the end": Mutant(FORM, {STORE: "column, y)"}, "out-of-bounds store"),
     "a missing eps": Mutant(FORM, {" + EPS)": ")"}, "is nan"),
-    "an ignored stride": Mutant(FORM, {"* strides[2]": "* DIM"}, "error"),
+    "an ignored stride": Mutant(FORM, {"* strides[2]": "* DIM"}, "padded rows"),
     "0.5% too large in float16": Mutant(HALF, {STORE: "column, 1.005 * y, inside)"}, "error"),
     "a modified input": Mutant(
         FORM, {STORE: STORE + "\n        tl.store(x_ptr, 0.0)"}, "modified input"
@@ -36,5 +36,6 @@ def test_a_mutant_is_caught(mutant, write_kernel, interpreter_worker):
     assert_caught(mutant, write_kernel, interpreter_worker)
 
 
+@pytest.mark.slow
 def test_the_intact_file_passes(write_kernel, interpreter_worker):
     assert_passes_on_every_seed(write_kernel(**HALF), interpreter_worker)

@@ -34,6 +34,7 @@ VARIANTS = {
 }
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize("entry", VARIANTS.values(), ids=VARIANTS)
 def test_passes_the_verifiers_cases(entry, write_kernel, device):
     kernel = write_kernel("trimul", **entry)
@@ -50,6 +51,7 @@ def test_passes_the_verifiers_cases(entry, write_kernel, device):
             promise.check(module, Tensors(device))
 
 
+@pytest.mark.kernels
 def test_the_streamed_design_fits_every_gpu(write_kernel, assert_verifies):
     """The files in generated/ show this for the resident one."""
     assert_verifies(write_kernel("trimul", dim=384), only="normal")
