@@ -76,11 +76,11 @@ def _locate(source: str) -> Path:
 
 
 def _parse(document: dict[str, Any], override: dict[str, Any]) -> Model:
-    model_type = fields.normalize(document.get("model_type"))
+    if not document.get("model_type"):
+        raise KgenError(f"has no model_type, which a transformers {_FILE_NAME} needs")
+    model_type = fields.normalize(document["model_type"])
     tables = [document]
-    if (
-        model_type == "gemma3"
-    ):  # the multimodal model keeps its language model's keys one level down
+    if model_type == "gemma3":  # multimodal, with its language model's keys one level down
         model_type = "gemma3_text"
         tables = [_dtype_keys(document), fields.normalize_keys(document.get("text_config", {}))]
     if model_type not in ARCHITECTURES:

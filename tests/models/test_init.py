@@ -104,6 +104,7 @@ def test_other_spellings_mean_the_same(old, new, tmp_path):
     ("document", "options", "words"),
     [
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, [], ["MambaForCausalLM"]),
+        (LLAMA_8B | {"model_type": None}, [], ["has no model_type"]),
         (LLAMA_8B, ["--tp", 3], ["--tp 3", "num_attention_heads"]),
         (LLAMA_8B, ["--dtype", "int8"], ["--dtype", "int8"]),
         (LLAMA_8B | {"hidden_size": "wide"}, [], ["hidden_size", "wide"]),
