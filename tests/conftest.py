@@ -74,6 +74,12 @@ def interpreter_worker():
         yield shared
 
 
+@pytest.fixture(scope="session")
+def compiler_worker():
+    with Worker("compiler") as shared:
+        yield shared
+
+
 @pytest.fixture
 def assert_verifies(verifier):
     """All that `kgen verify --thorough` does on this machine must pass."""

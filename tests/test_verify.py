@@ -11,17 +11,31 @@ from support import ROOT, assert_refused, edit
 from kgen import project, targets
 from kgen.gpu import Gpu
 from kgen.verify.job import Job, Options, perform
+from kgen.verify.report import Check
 from kgen.verify.verifier import plan
-from kgen.worker import Worker
+
+SHOWCASE = {k.spec.name: k for k in project.select_on_disk(ROOT / "pyproject.toml", [])}
+LARGEST = "gemm_n28672_k4096_fp16_silu_mul"  # interpreting it is slow
+
+
+def assert_reached_everywhere(checks):
+    reached = {check.architecture for check in checks if check.status == "passed"}
+    assert reached >= {"sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"}
 
 
 @pytest.mark.parametrize(
-    "kernel", project.select_on_disk(ROOT / "pyproject.toml", []), ids=lambda k: k.spec.name
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == LARGEST)) for name in SHOWCASE]
 )
-def test_the_showcase_verifies_and_compiles_everywhere(kernel, assert_verifies):
-    report = assert_verifies(kernel)
-    reached = {check.architecture for check in report.checks if check.status == "passed"}
-    assert reached >= {"sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"}
+def test_the_showcase_verifies_and_compiles_everywhere(name, assert_verifies):
+    assert_reached_everywhere(assert_verifies(SHOWCASE[name]).checks)
+
+
+def test_the_largest_file_compiles_everywhere(compiler_worker):
+    jobs = [job for job in plan(SHOWCASE[LARGEST], Options(), None) if job.method == "compiled"]
+    events = (event for job in jobs for event in compiler_worker.stream(perform, job))
+    checks = [event for event in events if isinstance(event, Check)]
+    assert [check for check in checks if check.status != "passed"] == []
+    assert_reached_everywhere(checks)
 
 
 def test_a_failure_names_the_case_the_element_and_a_command_that_repeats_it(kgen):
@@ -55,12 +69,11 @@ def test_code_that_only_the_interpreter_accepts_fails(write_kernel, verifier):
     assert "compiled" in methods and "interpreted" not in methods
 
 
-def test_a_dependent_launch_that_does_not_wait_fails(write_kernel):
+def test_a_dependent_launch_that_does_not_wait_fails(write_kernel, compiler_worker):
     kernel = write_kernel("rmsnorm", hidden_size=64)
     edit(kernel.path, "tl.extra.cuda.gdc_wait()", "pass")
     job = Job(kernel, "compiled", targets.find("h100"), Options(only="normal"), "sm_90")
-    with Worker("compiler") as worker:
-        *_, check = worker.stream(perform, job)
+    *_, check = compiler_worker.stream(perform, job)
     assert check.status == "failed" and "gdc_wait" in check.detail
 
 

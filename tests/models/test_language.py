@@ -151,6 +151,7 @@ def test_what_is_left_is_reported_with_its_reason(tiny_model, kgen):
         library.patch(model, "absent")
 
 
+@pytest.mark.slow
 def test_smollm2_gives_the_same_logits_and_next_token(launches, device):
     transformers, name = pytest.importorskip("transformers"), "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
