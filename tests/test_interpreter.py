@@ -1,9 +1,14 @@
 """The mended interpreter against torch. On a GPU the same tests show that it matches one."""
 
+import subprocess
+import sys
+
+import numpy as np
 import pytest
 import torch
 import triton
 import triton.language as tl
+from support import ROOT
 
 pytestmark = pytest.mark.kernels
 interpreter_only = pytest.mark.skipif(torch.cuda.is_available(), reason="tests the interpreter")
@@ -60,6 +65,21 @@ def test_a_scalar_comparison_joins_a_mask(condition, expected, device):
     assert out.tolist() == expected
 
 
+LIMIT = tl.constexpr(6)
+
+
+@triton.jit
+def _constant_first(out_ptr, start):
+    index = tl.arange(0, 8)
+    tl.store(out_ptr + index, LIMIT * index, index < LIMIT - start)
+
+
+def test_a_constant_may_stand_before_a_tensor(device):
+    out = torch.zeros(8, dtype=torch.int32, device=device)
+    _constant_first[(1,)](out, 2)
+    assert out.tolist() == [0, 6, 12, 18, 0, 0, 0, 0]
+
+
 @triton.jit
 def _dot(a_ptr, b_ptr, out_ptr, repeats, PRECISION: tl.constexpr):
     index = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)
@@ -107,3 +127,36 @@ def test_out_of_bounds_raises(short, access):
     tensors[short] = tensors[short][:63]
     with pytest.raises(Exception, match=f"out-of-bounds {access}"):
         _scale[(1,)](*tensors, 1.0, 64)
+
+
+UNMENDED = """
+import sys
+from pathlib import Path
+from kgen import header, loader
+from kgen.verify import cases
+
+for path in map(Path, sys.argv[1:]):
+    spec = header.read(path)
+    harness = spec.family.harness(spec.parameters)
+    case = harness.sample(2)
+    expected = cases.expect(case, harness.reference(), "cpu", seed=0)
+    cases.check(case, loader.load_file(path), expected, "cpu", seed=0)
+assert "kgen.verify.interpreter" not in sys.modules
+"""
+
+
+@interpreter_only
+@pytest.mark.skipif(
+    triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0",
+    reason="this Triton cannot interpret loops with this numpy",
+)
+def test_generated_files_also_run_in_the_unmended_interpreter(write_kernel):
+    kernels = [
+        write_kernel("layernorm", hidden_size=20_001, dtype="fp32"),
+        write_kernel("gemm", n=70, k=2100, bias=True, epilogue="silu_mul"),
+        write_kernel("trimul", dim=32, hidden_dim=16),
+        write_kernel("trimul", dim=24, hidden_dim=12, compute_dtype="fp32"),
+        write_kernel("circuit", hidden_size=8, head_dim=8, lags=1),
+    ]
+    paths = [kernel.path for kernel in kernels]
+    subprocess.run([sys.executable, "-c", UNMENDED, *paths], cwd=ROOT, check=True)

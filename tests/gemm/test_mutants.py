@@ -8,7 +8,9 @@ STORE = "column, N), total, mask)"
 BIAS = "    total += tl.load(bias_ptr"
 
 MUTANTS = {
-    "a dropped mask along K": Mutant(PLAIN, {"mask & (column < K - k)": "mask"}, "out-of-bounds"),
+    "a dropped mask along K": Mutant(
+        PLAIN, {"mask & (column < K.value - k)": "mask"}, "out-of-bounds"
+    ),
     "an unwritten last column": Mutant(
         PLAIN, {STORE: "column, N), total, mask & (column < N - 1))"}, "is nan"
     ),

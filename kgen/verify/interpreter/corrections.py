@@ -18,6 +18,8 @@ _INSTRUCTIONS: dict[str, Callable[..., np.ndarray[Any, Any]]] = {
     "tanh.approx.f32": np.tanh,
     "prefetch.global.L2": lambda address, *_: np.zeros(address.shape),
 }
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod")
+_LOGIC = ("and", "or", "xor", "lshift", "rshift", "lt", "le", "gt", "ge", "eq", "ne")
 
 
 @functools.cache
@@ -105,6 +107,11 @@ def _mend_scalars() -> None:
         if scalar.data.dtype == bool:  # a comparison, which would spread as its operands' type
             scalar = Handle(scalar.data, tl.int1)
         return original(builder, type, scalar)
+
+    @wraps(tl.constexpr, *(f"__{name}__" for name in _ARITHMETIC + _LOGIC))
+    def with_a_constant(original: Patch, constant: Any, other: Any) -> Any:
+        result = original(constant, other)  # it wraps even a tensor as a constant
+        return result.value if isinstance(result.value, tl.tensor) else result
 
     @wraps(interpreter, "_patch_lang_tensor")
     def loop_bound(original: Patch, tensor: Any, scope: Any) -> None:
