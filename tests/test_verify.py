@@ -11,8 +11,8 @@ from support import ROOT, assert_refused, edit
 from kgen import project, targets
 from kgen.gpu import Gpu
 from kgen.verify.job import Job, Options, perform
-from kgen.verify.report import Check
-from kgen.verify.verifier import plan
+from kgen.verify.report import Check, Report
+from kgen.verify.verifier import Verifier, plan
 
 SHOWCASE = {k.spec.name: k for k in project.select_on_disk(ROOT / "pyproject.toml", [])}
 LARGEST = "gemm_n28672_k4096_fp16_silu_mul"  # interpreting it is slow
@@ -51,6 +51,14 @@ def test_a_failure_names_the_case_the_element_and_a_command_that_repeats_it(kgen
     assert (report["passed"], report["proved"]) == (False, ["compiled"])
     statuses = {(check["method"], check["status"]) for check in report["checks"]}
     assert statuses == {("interpreted", "failed"), ("compiled", "passed"), ("gpu", "not run")}
+
+
+def test_many_failures_are_counted_and_only_the_first_shown(kgen, write_kernel, monkeypatch):
+    path = write_kernel("rmsnorm", hidden_size=8).path
+    checks = [Check("interpreted", "h100", f"case {n}", "failed", "wrong") for n in range(12)]
+    monkeypatch.setattr(Verifier, "verify", lambda *_: Report(path, checks))
+    output = kgen("verify", path, "--no-gpu").stdout
+    assert output.count("repeat with") == 5 and "7 more, which --json lists" in output
 
 
 def test_it_tests_the_bytes_on_disk_after_an_edit_of_the_same_length(write_kernel, verifier):

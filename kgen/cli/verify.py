@@ -15,6 +15,8 @@ from kgen.verify.job import Options
 from kgen.verify.report import Check, Report, Resources
 from kgen.verify.verifier import Verifier
 
+_FAILURES_SHOWN = 5  # for each file, since one fault often fails most cases
+
 
 @click.command()
 @common.names_argument
@@ -87,11 +89,13 @@ def _describe(report: Report, options: Options) -> Iterator[str]:
             line, 100, initial_indent="  not run     ", subsequent_indent=" " * 14
         )
 
-    for check in report.failures:
+    for check in report.failures[:_FAILURES_SHOWN]:
         command = ["kgen", "verify", common.shown(report.path), "--case", check.name]
         command += ["--seed", str(options.seed), *["--thorough"] * options.thorough]
         yield f"  {'failed':<12}{check.name} ({check.method}, {_where(check)}): {check.detail}"
         yield f"  {'':<12}repeat with: {shlex.join(command)}"
+    if hidden := len(report.failures[_FAILURES_SHOWN:]):
+        yield f"  {'failed':<12}{hidden} more, which --json lists"
 
 
 def _where(check: Check) -> str:
