@@ -155,7 +155,7 @@ def test_generated_files_also_run_in_the_unmended_interpreter(write_kernel):
         write_kernel("layernorm", hidden_size=20_001, dtype="fp32"),
         write_kernel("gemm", n=70, k=2100, bias=True, epilogue="silu_mul"),
         write_kernel("trimul", dim=32, hidden_dim=16),
-        write_kernel("trimul", dim=24, hidden_dim=12, compute_dtype="fp32"),
+        write_kernel("trimul", dim=24, hidden_dim=20, compute_dtype="fp32"),
         write_kernel("circuit", hidden_size=8, head_dim=8, lags=1),
     ]
     paths = [kernel.path for kernel in kernels]

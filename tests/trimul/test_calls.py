@@ -37,7 +37,7 @@ def assert_right(y, reference, x, mask, weights):
 @pytest.mark.parametrize("gate", ["hidden", "output"])
 def test_the_reference_is_the_formula(direction, gate):
     parameters = fields.parse(
-        TriMulParameters, {"dim": 3, "hidden_dim": 3, "direction": direction, "gate": gate}
+        TriMulParameters, {"dim": 3, "hidden_dim": 16, "direction": direction, "gate": gate}
     )
     x, mask, w = Arguments(3, ()).make(parameters, Tensors("cpu", exact=True)).values()
 

@@ -16,7 +16,7 @@ VARIANTS = {
     "resident, competition": {"dim": 32, "hidden_dim": 16},
     "resident, OpenFold": {
         "dim": 24,
-        "hidden_dim": 12,
+        "hidden_dim": 20,
         "dtype": "bf16",
         "gate": "output",
         "bias": True,
@@ -24,7 +24,7 @@ VARIANTS = {
     },
     "streamed, OpenFold": {
         "dim": 130,
-        "hidden_dim": 12,
+        "hidden_dim": 20,
         "dtype": "fp16",
         "gate": "output",
         "bias": True,
@@ -58,7 +58,7 @@ def test_the_streamed_design_fits_every_gpu(write_kernel, assert_verifies):
 
 
 def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
-    sizes = [(2, 2), (128, 128), (100, 32), (64, 48), (384, 128), (192, 256), (2047, 200)]
+    sizes = [(2, 16), (128, 128), (100, 32), (64, 48), (384, 128), (192, 256), (2047, 200)]
     types = [("fp32", "fp16"), ("bf16", "bf16"), ("fp16", "fp16"), ("fp32", "fp32")]
     forms = [
         {"gate": gate, "bias": bias, "direction": "incoming" if bias else "outgoing"}
@@ -86,3 +86,8 @@ def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
 def test_a_tile_that_cannot_run_is_refused(entry, reason, write_kernel):
     with pytest.raises(KgenError, match=reason):
         write_kernel("trimul", **entry)
+
+
+def test_too_few_hidden_channels_are_refused(write_kernel):
+    with pytest.raises(KgenError, match="hidden_dim: needs a whole number from 16 to 256"):
+        write_kernel("trimul", dim=768, hidden_dim=2)

@@ -46,7 +46,7 @@ class Layout:
 
     @property
     def padded_hidden(self) -> int:
-        return max(next_power_of_two(self.parameters.hidden_dim), 16)
+        return next_power_of_two(self.parameters.hidden_dim)
 
     @property
     def padded_dim(self) -> int:

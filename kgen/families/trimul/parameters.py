@@ -14,7 +14,8 @@ _SIXTEEN_BITS = fields.Derived(
 @dataclass(frozen=True, kw_only=True)
 class TriMulParameters:
     dim: int = fields.integer("Channels of x and y.", 2, 2048, 128)
-    hidden_dim: int = fields.integer("Channels of the triangle product.", 2, 256, 128)
+    # With fewer, all of a pair's gates can close at once, and leave it nothing but underflow.
+    hidden_dim: int = fields.integer("Channels of the triangle product.", 16, 256, 128)
     dtype: DType = fields.dtype("Of x and y.", DType.FLOAT32)
     compute_dtype: DType = fields.dtype("Of the intermediates and the dots.", _SIXTEEN_BITS)
     direction: str = fields.choice(
