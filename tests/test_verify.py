@@ -15,27 +15,27 @@ from kgen.verify.report import Check, Report
 from kgen.verify.verifier import Verifier, plan
 
 SHOWCASE = {k.spec.name: k for k in project.select_on_disk(ROOT / "pyproject.toml", [])}
-LARGEST = "gemm_n28672_k4096_fp16_silu_mul"  # interpreting it is slow
 
 
-def assert_reached_everywhere(checks):
-    reached = {check.architecture for check in checks if check.status == "passed"}
-    assert reached >= {"sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"}
+def slow_unless_a_norm(name):
+    """The other families take minutes to interpret at full size; test_variants has small ones."""
+    is_norm = SHOWCASE[name].spec.family.name.endswith("norm")
+    return pytest.param(name, marks=[] if is_norm else [pytest.mark.slow])
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == LARGEST)) for name in SHOWCASE]
-)
-def test_the_showcase_verifies_and_compiles_everywhere(name, assert_verifies):
-    assert_reached_everywhere(assert_verifies(SHOWCASE[name]).checks)
+@pytest.mark.parametrize("name", [slow_unless_a_norm(name) for name in SHOWCASE])
+def test_the_showcase_verifies(name, assert_verifies):
+    assert_verifies(SHOWCASE[name])
 
 
-def test_the_largest_file_compiles_everywhere(compiler_worker):
-    jobs = [job for job in plan(SHOWCASE[LARGEST], Options(), None) if job.method == "compiled"]
+@pytest.mark.parametrize("name", SHOWCASE)
+def test_the_showcase_compiles_everywhere(name, compiler_worker):
+    jobs = [job for job in plan(SHOWCASE[name], Options(), None) if job.method == "compiled"]
     events = (event for job in jobs for event in compiler_worker.stream(perform, job))
     checks = [event for event in events if isinstance(event, Check)]
     assert [check for check in checks if check.status != "passed"] == []
-    assert_reached_everywhere(checks)
+    reached = {check.architecture for check in checks}
+    assert reached >= {"sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"}
 
 
 def test_a_failure_names_the_case_the_element_and_a_command_that_repeats_it(kgen):
