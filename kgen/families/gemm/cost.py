@@ -68,13 +68,13 @@ class CostModel:
 
     def time_us(self, layout: Layout, split_k: int) -> float:
         tile, sms, product = layout.tile, self._sms, 1.0
-        across, steps = -(-self._columns // tile.block_n), -(-self._k // tile.block_k)
+        across, steps = math.ceil(self._columns / tile.block_n), math.ceil(self._k / tile.block_k)
         for rows, down, step_us in layout.batches:
             tiles = down * across
             splits = split_k if tiles * split_k <= sms else sms // tiles or 1
             jobs = tiles * splits
-            waves = max(jobs / sms, 1) if tile.persistent else -(-jobs // sms)
-            on_one_sm = waves * (-(-steps // splits) * step_us + _TILE_US)
+            waves = max(jobs / sms, 1) if tile.persistent else math.ceil(jobs / sms)
+            on_one_sm = waves * (math.ceil(steps / splits) * step_us + _TILE_US)
             waste = self._short_run / tile.block_k / min(waves, 2)
             total = _overlapped(on_one_sm, self._streaming_us * (1 + waste))
             if splits > 1:

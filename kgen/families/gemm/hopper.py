@@ -118,7 +118,8 @@ class HopperTiles:
             yield self._filling(tile, self._target.shared_memory)
 
     def _programs(self, tile: Tile) -> int:
-        return -(-self._rows // tile.block_m) * -(-self._columns // tile.block_n) * tile.split_k
+        across = math.ceil(self._columns / tile.block_n)
+        return math.ceil(self._rows / tile.block_m) * across * tile.split_k
 
 
 @functools.cache

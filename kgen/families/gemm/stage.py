@@ -74,8 +74,7 @@ class GemmStage(Stage[Tile]):
             return "tma needs sm_90 or later"
         if tile.tma and not p.aligned:
             return "tma needs rows of a multiple of 16 bytes"
-        if tile.shared_memory(p.operands) > target.shared_memory:
-            needed = tile.shared_memory(p.operands)
+        if (needed := tile.shared_memory(p.operands)) > target.shared_memory:
             return f"it needs {needed:,} B of shared memory, of {target.shared_memory:,}"
         if self._spills(tile, target):
             return "its sums need more registers than there are"
