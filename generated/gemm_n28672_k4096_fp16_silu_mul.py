@@ -52,7 +52,7 @@ class Tile(NamedTuple):
     num_warps: int  # Warps in a program.
     num_stages: int  # Steps that are loaded at once.
     tma: bool  # Load with the copy engine (sm_90 and later).
-    persistent: bool  # Run one program on each SM, and even out the last wave.
+    persistent: bool  # Keep a program on an SM for many tiles, and even out the waves.
     pdl: bool  # Start while the kernel before is still ending (sm_90 and later).
     eager: bool  # Let the next kernel start at once, not as this one ends.
 
@@ -71,12 +71,8 @@ TILES = {
         (     128, Tile( 128,   64,   64,    1,    4,     3,  True,     False,  True, False)),
         (     160, Tile( 160,   64,   64,    1,    4,     3,  True,     False,  True, False)),
         (     192, Tile( 192,   64,   64,    1,    4,     5,  True,     False,  True, False)),
-        (     256, Tile( 128,  128,   64,    1,    8,     4,  True,     False,  True, False)),
+        (     256, Tile( 128,  128,   64,    8,    8,     4,  True,      True,  True, False)),
         (     320, Tile( 160,   64,   64,    1,    4,     3,  True,     False,  True, False)),
-        (     384, Tile( 128,  128,   64,    1,    8,     4,  True,     False,  True, False)),
-        (     512, Tile(  64,  128,   64,    1,    4,     5,  True,     False,  True, False)),
-        (     640, Tile( 160,   64,   64,    1,    4,     6,  True,     False,  True, False)),
-        (     768, Tile( 192,   64,   64,    1,    4,     5,  True,     False,  True, False)),
         (math.inf, Tile( 128,  128,   64,    8,    8,     4,  True,      True,  True, False)),
     ],
     "portable": [
@@ -265,7 +261,8 @@ def gemm_kernel(
 
         for step in range(start, stop):
             k = step * BLOCK_K
-            a, b_gate, b_up = _load(a_strip, k), _load(gate_strip, k), _load(up_strip, k)
+            b_gate, b_up = _load(gate_strip, k), _load(up_strip, k)  # first: B is rarely in L2
+            a = _load(a_strip, k)
             # The large product goes last, so that it hides the loop's own instructions.
             if EXTRA_M:
                 extra_a = _load(extra_strip, k)
@@ -430,7 +427,10 @@ def _launch_tiles(
     span = (first_row, end_row, tiles, first_tile, splits)
     variant = splits > 1 if strides[0] is None else None
     jobs = tiles * splits
-    programs = min(jobs, _multiprocessors(A.device)) if tile.persistent else jobs
+    programs = jobs
+    if tile.persistent and jobs:
+        # Waves of equal size draw on the memory evenly, where a full one would wait for it.
+        programs = _ceil_div(jobs, _ceil_div(jobs, _multiprocessors(A.device)))
     descriptors = _describe(tile, A, B, strides, end_row) if tile.tma else (None,) * 3
     # Each call owns its workspace, so streams and CUDA graphs never share one.
     elements = 2 * jobs * tile.block_m * tile.block_n

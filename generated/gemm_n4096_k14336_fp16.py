@@ -50,7 +50,7 @@ class Tile(NamedTuple):
     num_warps: int  # Warps in a program.
     num_stages: int  # Steps that are loaded at once.
     tma: bool  # Load with the copy engine (sm_90 and later).
-    persistent: bool  # Run one program on each SM, and even out the last wave.
+    persistent: bool  # Keep a program on an SM for many tiles, and even out the waves.
     pdl: bool  # Start while the kernel before is still ending (sm_90 and later).
     eager: bool  # Let the next kernel start at once, not as this one ends.
 
@@ -62,19 +62,20 @@ TILES = {
         #              block block block split   num    num
         #                  m     n     k     k warps stages    tma persistent    pdl  eager
         # tuned
-        (      16, Tile(  16,   16,  256,    1,    2,     7, False,     False,  True,  True)),
+        (      16, Tile(  16,   32,  256,    1,    4,     9, False,     False,  True,  True)),
         (      32, Tile(  16,   64,  128,    1,    4,    10, False,     False,  True, False)),
         (      64, Tile(  64,   32,  128,    1,    4,     9, False,     False,  True,  True)),
         (     128, Tile(  64,   64,  128,    1,    4,     7,  True,     False,  True, False)),
         (     160, Tile(  80,   64,  128,    1,    4,     6,  True,     False,  True, False)),
-        (     192, Tile(  64,   96,  128,    1,    4,     5,  True,     False,  True, False)),
         (     256, Tile(  64,  128,   64,    1,    4,     9,  True,     False,  True, False)),
-        (     320, Tile(  64,  160,  128,    1,    4,     4,  True,     False,  True, False)),
-        (     384, Tile( 192,  128,   64,    2,    8,     5,  True,     False,  True, False)),
+        (     320, Tile( 160,   64,  128,    1,    4,     4,  True,     False,  True, False)),
+        (     384, Tile( 192,   64,   64,    1,    4,     7,  True,     False,  True, False)),
         (     512, Tile( 128,  128,   64,    1,    8,     7,  True,     False,  True, False)),
-        (     640, Tile(  64,  320,   64,    1,    4,     4,  True,     False,  True, False)),
-        (     768, Tile( 192,  128,   64,    1,    8,     5,  True,     False,  True, False)),
+        (     640, Tile( 320,   64,   64,    1,    4,     4,  True,     False,  True, False)),
+        (     768, Tile( 128,  192,   64,    1,    8,     5,  True,     False,  True, False)),
         (    1024, Tile( 128,  256,   64,    1,    8,     4,  True,     False,  True, False)),
+        (    1152, Tile( 288,  128,   64,    1,    8,     4,  True,     False,  True, False)),
+        (    1280, Tile( 320,  128,   64,    1,    8,     4,  True,     False,  True, False)),
         (math.inf, Tile( 128,  256,   64,   16,    8,     4,  True,      True,  True, False)),
     ],
     "portable": [
@@ -266,7 +267,8 @@ def gemm_kernel(
 
         for step in range(start, stop):
             k = step * BLOCK_K
-            a, b = _load(a_strip, k), _load(b_strip, k)
+            b = _load(b_strip, k)  # first: B is rarely in L2
+            a = _load(a_strip, k)
             # The large product goes last, so that it hides the loop's own instructions.
             if EXTRA_M:
                 extra_a = _load(extra_strip, k)
@@ -431,7 +433,10 @@ def _launch_tiles(
     span = (first_row, end_row, tiles, first_tile, splits)
     variant = splits > 1 if strides[0] is None else None
     jobs = tiles * splits
-    programs = min(jobs, _multiprocessors(A.device)) if tile.persistent else jobs
+    programs = jobs
+    if tile.persistent and jobs:
+        # Waves of equal size draw on the memory evenly, where a full one would wait for it.
+        programs = _ceil_div(jobs, _ceil_div(jobs, _multiprocessors(A.device)))
     descriptors = _describe(tile, A, B, strides, end_row) if tile.tma else (None,) * 3
     # Each call owns its workspace, so streams and CUDA graphs never share one.
     elements = jobs * tile.block_m * tile.block_n

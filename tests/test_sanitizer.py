@@ -1,4 +1,4 @@
-"""Every showcase file under NVIDIA's compute-sanitizer."""
+"""Generated files under NVIDIA's compute-sanitizer."""
 
 import os
 import shutil
@@ -8,6 +8,12 @@ import sys
 import pytest
 from support import ROOT
 
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer"),
+    pytest.mark.parametrize("tool", ["memcheck", "racecheck"]),
+]
+
 SAMPLES = """
 import sys
 from pathlib import Path
@@ -15,27 +21,36 @@ import torch
 from kgen import header, loader
 from kgen.tensors import Tensors
 
-for path in map(Path, sys.argv[1:]):
+for path in map(Path, sys.argv[2:]):
     spec, module = header.read(path), loader.load_file(path)
     harness = spec.family.harness(spec.parameters)
-    for size in harness.sample_sizes[:2]:
+    for size in harness.sample_sizes[: int(sys.argv[1])]:
         harness.sample(size).prepare(module, Tensors("cuda"))()
         torch.cuda.synchronize()
 print("all samples ran")
 """
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 @pytest.mark.parametrize("family", ["norm", "gemm", "trimul", "circuit"])
-def test_it_finds_nothing(family, tool):
-    paths = sorted(ROOT.glob(f"generated/*{family}_*.py"))
+def test_the_showcase_is_clean(family, tool):
+    assert_clean(tool, sorted(ROOT.glob(f"generated/*{family}_*.py")), samples=2)
+
+
+def test_a_persistent_gemm_and_its_split_last_wave_are_clean(tool, write_kernel):
+    """With a short K, since the sanitizer is slow."""
+    assert_clean(tool, [write_kernel("gemm", n=4096, k=2048).path], samples=3)
+
+
+def test_a_streamed_trimul_is_clean(tool, write_kernel):
+    assert_clean(tool, [write_kernel("trimul", dim=384).path], samples=2)
+
+
+def assert_clean(tool, paths, samples):
     assert paths
     # Only our kernels, not torch's or cuBLAS's.
     options = ["--tool", tool, "--error-exitcode", "9", "--kernel-name", "regex=^[a-z_]+_kernel$"]
     done = subprocess.run(
-        ["compute-sanitizer", *options, sys.executable, "-c", SAMPLES, *paths],
+        ["compute-sanitizer", *options, sys.executable, "-c", SAMPLES, str(samples), *paths],
         # Without the cache each tensor is its own allocation, whose edges the sanitizer knows.
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": str(ROOT)},
         capture_output=True,

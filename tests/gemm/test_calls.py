@@ -88,6 +88,16 @@ def test_a_short_last_wave_is_split_and_a_longer_one_is_handed_on(load_kernel, m
     assert [span[:2] for span in spans[1500]] == [(0, 1024), (1024, 1500)]
 
 
+@pytest.mark.parametrize(("tiles", "programs"), [(100, 100), (224, 112), (264, 132), (265, 89)])
+def test_persistent_waves_are_of_equal_size(tiles, programs, load_kernel, monkeypatch):
+    module, grids = load_kernel("gemm", n=4096, k=14336), []
+    monkeypatch.setattr(module, "_launch", lambda kernel, tile, grid, *_: grids.append(grid))
+    monkeypatch.setattr(module, "_multiprocessors", lambda device: 132)
+    _, tile = module.TILES["h100"][-1]
+    module._launch_tiles(tile, (torch.zeros(8).half(),) * 3, (None,) * 3, 0, 4096, tiles)
+    assert grids == [(programs, 1, 1)]
+
+
 @pytest.mark.parametrize(("n", "k"), [(4096, 14336), (28672, 4096), (576, 1536), (50257, 768)])
 def test_launches_cover_each_tile_once_in_a_bounded_workspace(n, k, load_kernel, monkeypatch):
     module = load_kernel("gemm", n=n, k=k)

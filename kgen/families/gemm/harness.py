@@ -67,9 +67,9 @@ class GemmHarness(Harness):
         yield self._small("empty inner dimension", (2, 0))
         for rows in (size for limit in limits for size in (limit, limit + 1)):
             yield replace(self._small(f"{rows} rows", (rows,)), everywhere=True)
-        # Between them, these end in every kind of last wave: full, split along K and handed on.
-        for rows in (1029, 1200, 1500):
-            yield replace(self._small(f"{rows} rows", (rows,)), everywhere=rows == 1029)
+        # In the interpreter, these end in every kind of last wave: handed on, full and split.
+        for rows in (1300, 1500, 1541):
+            yield replace(self._small(f"{rows} rows", (rows,)), everywhere=rows == 1541)
         for rows in (1600, 2053, 2379):
             yield replace(self.sample(rows), reach=Reach.GPU)
 

@@ -13,7 +13,9 @@ from kgen.family import Bucket, Stage, next_power_of_two
 from kgen.targets import Target
 
 # Each is a height that one, two or four tiles fill exactly.
-_LIMITS = (16, 32, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024)
+_LIMITS = (16, 32, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1152, 1280)
+# Beyond this, persistent programs win unless a tile happens to fill one wave. Tuning finds those.
+_PREFILL_ROWS = 1024
 
 
 class GemmStage(Stage[Tile]):
@@ -29,7 +31,8 @@ class GemmStage(Stage[Tile]):
         self._parameters = parameters
 
     def heuristic(self, target: Target, bucket: Bucket) -> Tile:
-        return _space(self._parameters, target, bucket).best()
+        is_prefill = max(bucket.sizes) > _PREFILL_ROWS
+        return _space(self._parameters, target, self.buckets[-1] if is_prefill else bucket).best()
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[Tile]:
         return _space(self._parameters, target, bucket).candidates()
