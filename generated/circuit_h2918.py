@@ -503,6 +503,7 @@ def _advance(
     """Take all the steps in one launch. `xs` and `active` may lack the axis of steps."""
     if not xs.is_contiguous():
         _check_writable("xs" if xs.dim() == 3 else "x", xs)
+    torch.autograd.graph.increment_version(xs)  # as in-place ops do
     counters, tasks, _ = tables
     (blocks, slots, _), (batch, heads, _, _) = values.shape, state.shape
     steps, programs = len(xs) if xs.dim() == 3 else 1, blocks * len(tasks)

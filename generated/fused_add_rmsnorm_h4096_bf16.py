@@ -168,6 +168,7 @@ def _normalize(
         return
     if callers_out:
         _check_writable("out", out, hidden_states=hidden_states, residual=residual, weight=weight)
+        torch.autograd.graph.increment_version(out)  # as in-place ops do
     hidden_states, x_layout = _with_layout(hidden_states)
     residual, residual_layout = _with_layout(residual)
     out, out_layout = _with_layout(out, written="out")

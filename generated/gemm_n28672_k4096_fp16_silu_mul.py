@@ -52,7 +52,7 @@ class Tile(NamedTuple):
     num_warps: int  # Warps in a program.
     num_stages: int  # Steps that are loaded at once.
     tma: bool  # Load with the copy engine (sm_90 and later).
-    persistent: bool  # Keep a program on an SM for many tiles, and even out the waves.
+    persistent: bool  # Let a program take many tiles, and even out the waves.
     pdl: bool  # Start while the kernel before is still ending (sm_90 and later).
     eager: bool  # Let the next kernel start at once, not as this one ends.
 
@@ -64,9 +64,9 @@ TILES = {
         #              block block block split   num    num
         #                  m     n     k     k warps stages    tma persistent    pdl  eager
         # tuned
-        (      16, Tile(  16,   64,  128,    1,    4,     3,  True,     False,  True, False)),
-        (      32, Tile(  32,   64,  128,    1,    4,     5,  True,     False,  True, False)),
-        (      64, Tile(  64,   64,  128,    1,    4,     4,  True,     False,  True, False)),
+        (      16, Tile(  16,   64,  128,    1,    4,     6, False,     False,  True,  True)),
+        (      32, Tile(  16,   64,  128,    1,    4,     3, False,     False,  True, False)),
+        (      64, Tile(  64,   32,  128,    1,    4,     3, False,     False,  True,  True)),
         (      96, Tile(  96,   64,  128,    1,    4,     4,  True,     False,  True, False)),
         (     128, Tile( 128,   64,   64,    1,    4,     3,  True,     False,  True, False)),
         (     160, Tile( 160,   64,   64,    1,    4,     3,  True,     False,  True, False)),
@@ -366,6 +366,7 @@ def _multiply(A: torch.Tensor, B: torch.Tensor, out: torch.Tensor, callers_out: 
     target = _target(A.device)
     if callers_out:
         _check_writable("out", out, A=A, B=B)
+        torch.autograd.graph.increment_version(out)  # as in-place ops do
 
     result, strides = out, (None,) * 3
     if not (A.is_contiguous() and B.is_contiguous() and out.is_contiguous()):

@@ -50,7 +50,7 @@ class Tile(NamedTuple):
     num_warps: int  # Warps in a program.
     num_stages: int  # Steps that are loaded at once.
     tma: bool  # Load with the copy engine (sm_90 and later).
-    persistent: bool  # Keep a program on an SM for many tiles, and even out the waves.
+    persistent: bool  # Let a program take many tiles, and even out the waves.
     pdl: bool  # Start while the kernel before is still ending (sm_90 and later).
     eager: bool  # Let the next kernel start at once, not as this one ends.
 
@@ -372,6 +372,7 @@ def _multiply(A: torch.Tensor, B: torch.Tensor, out: torch.Tensor, callers_out: 
     target = _target(A.device)
     if callers_out:
         _check_writable("out", out, A=A, B=B)
+        torch.autograd.graph.increment_version(out)  # as in-place ops do
 
     result, strides = out, (None,) * 3
     if not (A.is_contiguous() and B.is_contiguous() and out.is_contiguous()):

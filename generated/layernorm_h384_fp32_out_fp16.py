@@ -176,6 +176,7 @@ def _normalize(
         return
     if callers_out:
         _check_writable("out", out, x=x, weight=weight, bias=bias)
+        torch.autograd.graph.increment_version(out)  # as in-place ops do
     x, x_layout = _with_layout(x)
     out, out_layout = _with_layout(out, written="out")
     tensors = (x, weight.contiguous(), bias.contiguous(), out)

@@ -398,7 +398,8 @@ def back_kernel(
         y = tl.dot(_to_out_input(t), out_weight)
         y = _gated(y, logit, TANH)
         inside = j[:, None] < n
-        tl.store(y_ptr + _pair(batch, i, j[:, None], n) * DIM + column, y, inside)
+        target = y_ptr + _pair(batch, i, j[:, None], n) * DIM + column
+        tl.store(target, y, inside, eviction_policy="evict_first")
 
 
 def run(

@@ -115,7 +115,7 @@ class FrontTile(NamedTuple):
 
 
 FRONT_TILES = {
-    "h100": FrontTile(64, 32, 8, 1, 4, 3, True),  # tuned
+    "h100": FrontTile(64, 64, 4, 1, 4, 3, True),  # tuned
     "portable": FrontTile(64, 32, 2, 2, 4, 1, False),  # heuristic
 }
 
@@ -426,7 +426,8 @@ def back_kernel(
         logit = tl.dot(_load_z(x_ptr, x_strides, batch, i, start, n, BLOCK_PAIRS), gate_weight)
         y = tl.dot(_to_out_input(t, logit, packed_ptr, n, TANH), out_weight)
         inside = j[:, None] < n
-        tl.store(y_ptr + _pair(batch, i, j[:, None], n) * DIM + column, y, inside)
+        target = y_ptr + _pair(batch, i, j[:, None], n) * DIM + column
+        tl.store(target, y, inside, eviction_policy="evict_first")
 
 
 def run(

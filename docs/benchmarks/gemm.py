@@ -102,6 +102,8 @@ FIGURES = {
     "lm_head": partial(speedups, {"n": 128256, "k": 4096}, (1, 8, 16, 32, 64, 128, 256, 972)),
     "host": partial(host_cost, DOWN),
     "host_output": partial(host_cost, {"n": 4096, "k": 4096}),
+    "host_qkv": partial(host_cost, {"n": 6144, "k": 4096}),
+    "host_gate_up": partial(host_cost, {"n": 28672, "k": 4096}),
 }
 
 if __name__ == "__main__":

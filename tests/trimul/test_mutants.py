@@ -5,7 +5,7 @@ from mutation import Mutant, assert_caught, assert_passes_on_every_seed
 
 FORM = {"family": "trimul", "dim": 32, "hidden_dim": 16, "targets": []}
 HALF = FORM | {"dtype": "fp16"}
-STORE = "column, y, inside)"
+STORE = 'tl.store(target, y, inside, eviction_policy="evict_first")'
 
 MUTANTS = {
     "a skipped mask": Mutant(FORM, {"if mask_ptr is None:": "if True:"}, "error"),
@@ -21,10 +21,10 @@ MUTANTS = {
     "an unwritten last column": Mutant(
         FORM, {"j[:, None] < n\n": "j[:, None] < n - 1\n"}, "is nan"
     ),
-    "a write past the end": Mutant(FORM, {STORE: "column, y)"}, "out-of-bounds store"),
+    "a write past the end": Mutant(FORM, {STORE: "tl.store(target, y)"}, "out-of-bounds store"),
     "a missing eps": Mutant(FORM, {" + EPS)": ")"}, "is nan"),
     "an ignored stride": Mutant(FORM, {"* strides[2]": "* DIM"}, "padded rows"),
-    "0.5% too large in float16": Mutant(HALF, {STORE: "column, 1.005 * y, inside)"}, "error"),
+    "0.5% too large in float16": Mutant(HALF, {STORE: "y *= 1.005; " + STORE}, "error"),
     "a modified input": Mutant(
         FORM, {STORE: STORE + "\n        tl.store(x_ptr, 0.0)"}, "modified input"
     ),

@@ -13,10 +13,9 @@ from kgen.families.gemm.tile import HEIGHTS, LEFT_SIDES, MOST_SUMS_PER_THREAD, W
 from kgen.family import Bucket, next_power_of_two
 from kgen.targets import Target
 
-# Within both of these, a call is so short that the host's time counts too. So it takes no
+# Up to this, a model runs so fast that the host's time counts too. So a call takes no
 # descriptors, and a second launch only where the output is too narrow to fill half the GPU.
 _SHORT_CALL_ROWS = 64
-_SHORT_CALL_WEIGHTS = 2**26
 
 _LAYOUTS_TIMED = 7
 _LAYOUTS_VARIED = 3
@@ -29,7 +28,7 @@ class HopperTiles:
         p = parameters
         self._parameters, self._target, self._bucket = p, target, bucket
         self._rows, self._columns = max(bucket.sizes), p.columns
-        self._is_short = self._rows <= _SHORT_CALL_ROWS and p.n * p.k <= _SHORT_CALL_WEIGHTS
+        self._is_short = self._rows <= _SHORT_CALL_ROWS
         self._most_splits = 1 if p.batch_invariant else min(max(p.k // 512, 1), 16)
 
     def best(self) -> Tile:
@@ -112,8 +111,6 @@ class HopperTiles:
     def _variations(self, tile: Tile) -> Iterator[Tile]:
         if self._rows <= tile.block_m:
             yield replace(tile, eager=not tile.eager)
-        if tile.tma and self._rows <= 64 and tile.block_k <= 256:
-            yield replace(tile, tma=False)
         if self._programs(tile) > self._target.multiprocessors:
             yield self._filling(tile, self._target.shared_memory)
 

@@ -36,7 +36,7 @@ class Tile:
     num_warps: int = num_warps_field()
     num_stages: int = fields.integer("Steps that are loaded at once.", 1, 12)
     tma: bool = fields.flag("Load with the copy engine (sm_90 and later).")
-    persistent: bool = fields.flag("Keep a program on an SM for many tiles, and even out the waves.")
+    persistent: bool = fields.flag("Let a program take many tiles, and even out the waves.")
     pdl: bool = pdl_field()
     eager: bool = fields.flag("Let the next kernel start at once, not as this one ends.")
 
