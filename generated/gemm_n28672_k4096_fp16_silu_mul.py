@@ -380,7 +380,7 @@ def _multiply(A: torch.Tensor, B: torch.Tensor, out: torch.Tensor, callers_out: 
     tensors = (A, B, result)
     done = 0
     while done < rows:
-        done = _multiply_rows(_pick(TILES[target], rows - done), tensors, strides, done, rows)
+        done = _multiply_rows(TILES[target], tensors, strides, done, rows)
     if result is not out and result.data_ptr() != out.data_ptr():
         out.copy_(result.view(out.shape))
 
@@ -393,31 +393,48 @@ _multiply_operator = torch.library.custom_op(
 )
 
 
-def _multiply_rows(tile: Tile, tensors: tuple, strides: tuple, first_row: int, end_row: int) -> int:
-    """Compute the rows that suit this tile, and return the row after them."""
-    across = _ceil_div(COLUMNS.value, tile.block_n)
-    tiles = _ceil_div(end_row - first_row, tile.block_m) * across
-    wave = _multiprocessors(tensors[0].device)
+def _multiply_rows(table: list, tensors, strides, first_row: int, end_row: int) -> int:
+    """Compute the rows that suit one tile of the table, and return the row after them."""
+    tile, wave = _pick(table, end_row - first_row), _multiprocessors(tensors[0].device)
+    tiles = _count_tiles(tile, end_row - first_row)
     if not tile.persistent:
         splits = max(min(tile.split_k, 2 * wave // tiles), 1)
         _launch_tiles(tile, tensors, strides, first_row, end_row, tiles, splits=splits)
         return end_row
 
-    # The last wave takes as long as any other, however few tiles are left for it.
-    left = tiles % wave
-    filling = (tiles - left) // across * across  # the whole rows of tiles in the full waves
-    splits = min(tile.split_k, wave // left) if left else 1
-    if left and filling and splits < 4 and tiles - filling <= wave * 3 // 4:
-        # A smaller tile will spread the other rows over the whole GPU.
-        tiles, end_row = filling, first_row + filling // across * tile.block_m
-    elif splits > 1:
-        # Too few are left for that, so they are cut along K instead.
+    if rows := _rows_to_keep(table, tile, end_row - first_row, wave):
+        tiles, end_row = _count_tiles(tile, rows), first_row + rows
+    elif (left := tiles % wave) and (splits := min(tile.split_k, wave // left)) > 1:
+        # The last wave's tiles are cut along K, to spread over the whole GPU.
         if tiles > left:
             _launch_tiles(tile, tensors, strides, first_row, end_row, tiles - left)
         _launch_tiles(tile, tensors, strides, first_row, end_row, left, tiles - left, splits)
         return end_row
     _launch_tiles(tile, tensors, strides, first_row, end_row, tiles)
     return end_row
+
+
+def _rows_to_keep(table: list, tile: Tile, rows: int, wave: int) -> int:
+    """The rows that fill whole waves, if another tile should take the rest. Otherwise 0.
+
+    The last wave takes as long as any other, however few tiles are left for it.
+    """
+    waves, left = divmod(_count_tiles(tile, rows), wave)
+    across = _count_tiles(tile, 1)
+    if 0 < left <= wave // 4:
+        # One wave of larger tiles is quicker than a full wave and a short one.
+        kept = (waves - 1) * wave // across * tile.block_m
+        if kept > 0 and _count_tiles(_pick(table, rows - kept), rows - kept) <= wave:
+            return kept
+        if tile.split_k >= 4:
+            return 0  # so few are better cut along K
+    # Smaller tiles spread a wave that is at most three quarters full.
+    kept = waves * wave // across * tile.block_m
+    return kept if left and _count_tiles(tile, rows - kept) <= wave * 3 // 4 else 0
+
+
+def _count_tiles(tile: Tile, rows: int) -> int:
+    return _ceil_div(rows, tile.block_m) * _ceil_div(COLUMNS.value, tile.block_n)
 
 
 def _launch_tiles(

@@ -77,14 +77,15 @@ def launches_on_an_h100(module, rows, monkeypatch):
     return found
 
 
-def test_a_short_last_wave_is_split_and_a_longer_one_is_handed_on(load_kernel, monkeypatch):
+def test_a_last_wave_is_merged_split_or_handed_on(load_kernel, monkeypatch):
     module = load_kernel("gemm", n=4096, k=14336, tile={})
     spans = {
         rows: [launch[1:5] for launch in launches_on_an_h100(module, rows, monkeypatch)]
-        for rows in (2048, 2053, 1500)
+        for rows in (2048, 2053, 4400, 1500)
     }
     assert spans[2048] == [(0, 2048, 256, 0)]
-    assert spans[2053] == [(0, 2053, 264, 0), (0, 2053, 8, 264)]
+    assert spans[2053] == [(0, 1024, 128, 0), (1024, 2053, 128, 0)]
+    assert spans[4400] == [(0, 4400, 528, 0), (0, 4400, 32, 528)]
     assert [span[:2] for span in spans[1500]] == [(0, 1024), (1024, 1500)]
 
 

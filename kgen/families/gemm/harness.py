@@ -70,7 +70,8 @@ class GemmHarness(Harness):
         # In the interpreter, these end in every kind of last wave: handed on, full and split.
         for rows in (1300, 1500, 1541):
             yield replace(self._small(f"{rows} rows", (rows,)), everywhere=rows == 1541)
-        for rows in (1600, 2053, 2379):
+        # On a GPU, which of those a size meets depends on the tiles, so try each count of them.
+        for rows in (1600, *range(1797, 4500, 128)):
             yield replace(self.sample(rows), reach=Reach.GPU)
 
     def _values(self) -> Iterator[Case]:

@@ -19,7 +19,7 @@ from kgen.verify.refusals import argument_promises, expect_refusal
 
 _MOST_WORKSPACE = 64 * 2**20
 _AROUND_LIMITS = [b.limit + step for b in GemmStage.buckets if b.limit for step in (0, 1)]
-_SIZES = [1, *_AROUND_LIMITS, 1600, 2053]
+_SIZES = [1, *_AROUND_LIMITS, 1600, 2053, 4400]
 
 
 class GemmPromises:
@@ -81,7 +81,7 @@ class GemmPromises:
 
     def _two_graphs(self, module: Implementation, tensors: Tensors) -> None:
         """Graphs that were captured on one stream must not share a workspace."""
-        for rows in (1, 150, 2053):
+        for rows in (1, 150, 2053, 4400):
             calls = [self._make(Tensors("cuda", tensors.seed + i), (rows,)) for i in range(2)]
             graphs, results = [torch.cuda.CUDAGraph() for _ in calls], []
             expected = [[module.run(**arguments)] * 8 for arguments in calls]
@@ -106,7 +106,7 @@ class GemmPromises:
                 pause()
             return buffers
 
-        for rows in (1, 50, 150, 2053):
+        for rows in (1, 50, 150, 2053, 4400):
             arguments = self._make(tensors, (rows,))
             expected, graph = chain(arguments, torch.cuda.synchronize), torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
