@@ -64,7 +64,8 @@ class CostModel:
 
     def least_us(self, layout: Layout) -> float:
         """If its work were spread evenly. No split of it, and no slower pace, takes less."""
-        return _overlapped(layout.pace_us * self._columns * self._k / self._sms, self._streaming_us)
+        share_us = layout.pace_us * self._columns * self._k / self._sms
+        return _overlapped(share_us + _TILE_US, self._streaming_us)
 
     def time_us(self, layout: Layout, split_k: int) -> float:
         tile, sms, product = layout.tile, self._sms, 1.0

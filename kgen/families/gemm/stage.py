@@ -29,10 +29,14 @@ class GemmStage(Stage[Tile]):
 
     def __init__(self, parameters: GemmParameters) -> None:
         self._parameters = parameters
+        self._prefill: dict[str, Tile] = {}
 
     def heuristic(self, target: Target, bucket: Bucket) -> Tile:
-        is_prefill = max(bucket.sizes) > _PREFILL_ROWS
-        return _space(self._parameters, target, self.buckets[-1] if is_prefill else bucket).best()
+        if max(bucket.sizes) <= _PREFILL_ROWS:
+            return _space(self._parameters, target, bucket).best()
+        if target.name not in self._prefill:
+            self._prefill[target.name] = _space(self._parameters, target, self.buckets[-1]).best()
+        return self._prefill[target.name]
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[Tile]:
         return _space(self._parameters, target, bucket).candidates()
