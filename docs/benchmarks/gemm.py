@@ -26,6 +26,7 @@ ROUNDS = 15
 LISTED = GemmHarness.bench_sizes
 RANDOM = sorted(random.Random(0).sample(range(1, 8193), 20))
 DOWN = {"n": 4096, "k": 14336}
+NARROW = {"n": 1024, "k": 8192}
 
 
 def load(entry):
@@ -100,6 +101,8 @@ FIGURES = {
     "qwen_down": partial(speedups, {"n": 3584, "k": 18944}),
     "llama2_output": partial(speedups, {"n": 5120, "k": 5120}),
     "lm_head": partial(speedups, {"n": 128256, "k": 4096}, (1, 8, 16, 32, 64, 128, 256, 972)),
+    "narrow": partial(speedups, NARROW),
+    "narrow_invariant": partial(speedups, NARROW | {"batch_invariant": True}),
     "host": partial(host_cost, DOWN),
     "host_output": partial(host_cost, {"n": 4096, "k": 4096}),
     "host_qkv": partial(host_cost, {"n": 6144, "k": 4096}),
