@@ -78,7 +78,7 @@ def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
         ({"tile": {"tanh": True}, "targets": ["mi300x"]}, "tanh needs an NVIDIA GPU"),
         ({"tile": {"tanh": True}, "compute_dtype": "fp32"}, "16-bit compute_dtype"),
         # This fits beside a float32 mask, but not beside an int64 one.
-        ({"tile": {"num_stages": 4}}, "steps=8.*shared memory"),
+        ({"tile": {"num_stages": 4}}, "num_stages=4.*shared memory"),
         ({"tile": {"block_hidden": 64}, "hidden_dim": 32}, "block_hidden is at most 32"),
         ({"tile": {"block_dim": 128}, "dim": 192}, "block_dim must divide 192"),
     ],
