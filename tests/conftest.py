@@ -15,9 +15,8 @@ from kgen.cli import main  # noqa: E402
 from kgen.project import Kernel  # noqa: E402
 from kgen.render import render_all  # noqa: E402
 from kgen.verify import interpreter  # noqa: E402
-from kgen.verify.job import Options, perform  # noqa: E402
-from kgen.verify.report import Check  # noqa: E402
-from kgen.verify.verifier import Verifier, plan  # noqa: E402
+from kgen.verify.job import Options  # noqa: E402
+from kgen.verify.verifier import Verifier  # noqa: E402
 from kgen.worker import Worker  # noqa: E402
 
 if not HAS_GPU:
@@ -90,21 +89,6 @@ def assert_verifies(verifier):
         assert [f"{c.name} ({c.method}, {c.tiles}): {c.detail}" for c in report.failures] == []
         assert report.passed
         return report
-
-    return check
-
-
-@pytest.fixture
-def assert_compiles(compiler_worker):
-    """For one GPU of each kind. sm_86 has the instructions of sm_80 and the memory of sm_89."""
-    wanted = {"sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"}
-
-    def check(kernel, **options):
-        jobs = [job for job in plan(kernel, Options(**options), None) if job.architecture in wanted]
-        events = (event for job in jobs for event in compiler_worker.stream(perform, job))
-        checks = [event for event in events if isinstance(event, Check)]
-        assert [check for check in checks if check.status != "passed"] == []
-        assert {check.architecture for check in checks} == wanted
 
     return check
 
