@@ -29,8 +29,14 @@ def test_the_showcase_verifies(name, assert_verifies):
 
 
 @pytest.mark.parametrize("name", SHOWCASE)
-def test_the_showcase_compiles_everywhere(name, assert_compiles):
-    assert_compiles(SHOWCASE[name])
+def test_the_showcase_compiles_everywhere(name, compiler_worker):
+    """For one GPU of each kind. sm_86 has the instructions of sm_80 and the memory of sm_89."""
+    wanted = {"sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"}
+    jobs = [job for job in plan(SHOWCASE[name], Options(), None) if job.architecture in wanted]
+    events = (event for job in jobs for event in compiler_worker.stream(perform, job))
+    checks = [event for event in events if isinstance(event, Check)]
+    assert [check for check in checks if check.status != "passed"] == []
+    assert {check.architecture for check in checks} == wanted
 
 
 def test_a_failure_names_the_case_the_element_and_a_command_that_repeats_it(kgen):

@@ -52,9 +52,9 @@ def test_passes_the_verifiers_cases(entry, write_kernel, device):
 
 
 @pytest.mark.kernels
-def test_the_streamed_design_fits_every_gpu(write_kernel, assert_compiles):
+def test_the_streamed_design_fits_every_gpu(write_kernel, assert_verifies):
     """The files in generated/ show this for the resident one."""
-    assert_compiles(write_kernel("trimul", dim=384), only="normal")
+    assert_verifies(write_kernel("trimul", dim=384), only="normal")
 
 
 def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):

@@ -67,7 +67,7 @@ class GemmHarness(Harness):
         yield self._small("empty inner dimension", (2, 0))
         for rows in (size for limit in limits for size in (limit, limit + 1)):
             yield replace(self._small(f"{rows} rows", (rows,)), everywhere=True)
-        # In the interpreter, these end in every kind of last wave: handed on, full and split.
+        # Interpreted with one tile across, these end in a wave that is handed on, full and split.
         for rows in (1300, 1500, 1541):
             yield replace(self._small(f"{rows} rows", (rows,)), everywhere=rows == 1541)
         # On a GPU, which of those a size meets depends on the tiles, so try each count of them.
