@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 demo: $(VENV)/.kgen
 	$(BIN)/kgen render
-	$(BIN)/kgen verify fused_add_rmsnorm_h4096_bf16 gemm_n4096_k14336_fp16 trimul_d128_h128_bf16_output
+	$(BIN)/kgen verify fused_add_rmsnorm_h4096_bf16 transition_d128_h512_bf16
 
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 PYTHONPATH="$${PYTHONPATH:+$$PYTHONPATH:}$(abspath $(VENV))/peers" \
