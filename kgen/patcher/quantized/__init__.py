@@ -1,0 +1,1 @@
+"""Quantized checkpoints: their formats, our one layout of packed weights, and its modules."""

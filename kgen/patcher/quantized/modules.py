@@ -1,0 +1,85 @@
+"""Modules whose weights stay packed. Their own forwards are plain torch, which a patch replaces."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from . import layout
+from .packing import Packing
+
+
+class PackedWeight(nn.Module):
+    """One weight in the layout of `layout.py`, or a stack of them along leading dimensions."""
+
+    packed: torch.Tensor
+    scales: torch.Tensor
+    zeros: torch.Tensor | None
+    order: torch.Tensor | None
+
+    def __init__(
+        self,
+        packing: Packing,
+        packed: torch.Tensor,
+        scales: torch.Tensor,
+        zeros: torch.Tensor | None,
+        order: torch.Tensor | None,
+        dtype: torch.dtype,
+    ) -> None:
+        """`dtype` is that of the activations, and of `zeros`."""
+        super().__init__()
+        self.packing, self.dtype = packing, dtype
+        self.out_features = packed.shape[-2]
+        self.in_features = packed.shape[-1] * packed.itemsize * 8 // packing.bits
+        for name, tensor in {"packed": packed, "scales": scales, "zeros": zeros}.items():
+            self.register_buffer(name, tensor)
+        self.register_buffer("order", order)
+        self._name_the_order()
+
+    def dequantized(self, dtype: torch.dtype | None = None, index: Any = ...) -> torch.Tensor:
+        """A new tensor, as `nn.Linear.weight` would be. `index` picks from a stack."""
+        tensors: Any = (self.packed, self.scales, self.zeros, self.order)
+        packed, scales, zeros, order = (None if each is None else each[index] for each in tensors)
+        return layout.dequantize(self.packing, packed, scales, zeros, order, dtype or self.dtype)
+
+    def extra_repr(self) -> str:
+        settings = {"in_features": self.in_features, "out_features": self.out_features}
+        return ", ".join(f"{n}={v}" for n, v in (settings | self.packing.parameters).items())
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """`model.to(dtype)` must neither widen FP8 nor round the scales, so they pass as bytes."""
+        kept = {name: getattr(self, name).dtype for name in ("packed", "scales")}
+        self.dtype = fn(self.scales.new_empty(0, dtype=self.dtype)).dtype
+        for name in kept:
+            setattr(self, name, getattr(self, name).view(torch.uint8))
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            for name, dtype in kept.items():
+                setattr(self, name, getattr(self, name).view(dtype))
+        return self
+
+    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        super()._load_from_state_dict(*arguments, **keywords)
+        self._name_the_order()
+
+    def _name_the_order(self) -> None:
+        """So that a call can tell which weights share one, without waiting for the GPU."""
+        order = self.order
+        self.order_digest = None if order is None else hashlib.sha256(order.cpu().numpy()).digest()
+
+
+class PackedLinear(PackedWeight):
+    """In the place of an `nn.Linear`."""
+
+    bias: nn.Parameter | None
+
+    def __init__(self, *weight: Any, bias: nn.Parameter | None = None) -> None:
+        super().__init__(*weight)
+        self.register_parameter("bias", bias)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return F.linear(input, self.dequantized(), self.bias)

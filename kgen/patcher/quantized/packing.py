@@ -1,0 +1,33 @@
+"""What kind of quantized weight a layer has. Nothing here needs torch."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Its fields are parameters of the kernels that read such weights, under the same names."""
+
+    weights: str  # "int4", "int8" or "fp8"
+    group_size: int  # columns that share a scale, or 0 for a whole row
+    scale_rows: int = 1  # rows that share one: more only in FP8 blocks
+    zero_points: bool = False  # without them, an integer's zero is the middle of its range
+    act_order: bool = False  # the columns are stored in another order than the input's
+    fp8_activations: bool = False  # the checkpoint was made to have its inputs rounded too
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.weights == "int4" else 8
+
+    @property
+    def is_integer(self) -> bool:
+        return self.weights != "fp8"
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """As in a manifest, which leaves out the defaults."""
+        usual = asdict(Packing("", -1))
+        return {name: value for name, value in asdict(self).items() if value != usual[name]}
+
+    def scales_shape(self, n: int, k: int) -> tuple[int, int]:
+        return -(-n // self.scale_rows), -(-k // (self.group_size or k))

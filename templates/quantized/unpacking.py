@@ -1,0 +1,99 @@
+"""Device functions that turn packed weights into numbers.
+
+Integers lie in runs of 16 bytes, whose halfword j holds the columns j, j + 8 and so on. Those in
+the same bits of each halfword are a plane: eight neighbouring columns.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.constexpr_function
+def _unit(dtype):
+    """This type's smallest denormal times its largest power of two."""
+    return 2.0 ** (1 - dtype.fp_mantissa_width)
+
+
+@triton.jit
+def _plane(words, zeros, PLANE: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr):
+    """Exactly `(integer - zeros) * _unit(DTYPE)`, for both halves of a word along a new axis.
+
+    Masked in place, an integer is a denormal float. So it takes an AND and an FMA, no conversion.
+    """
+    SHIFT: tl.constexpr = PLANE * BITS % (16 if DTYPE == tl.float32 else 8)
+    MASK: tl.constexpr = (2**BITS - 1) << SHIFT
+    if DTYPE == tl.float32:
+        bits = tl.join(words & MASK, words >> 16 & MASK)
+    else:
+        pairs = words >> (PLANE * BITS - SHIFT) & (MASK << 16 | MASK)
+        bits = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
+    factor = tl.full((), 2.0 ** (DTYPE.exponent_bias - SHIFT), DTYPE)
+    if zeros is None:
+        offset = tl.full((), -(2 ** (BITS - 1)) * _unit(DTYPE), DTYPE)
+    else:
+        offset = tl.expand_dims(zeros.to(DTYPE) * -_unit(DTYPE), (2, 3))
+    return tl.fma(bits.to(DTYPE, bitcast=True), factor, offset)
+
+
+@triton.jit
+def _integer_block(words, scales, zeros, BITS: tl.constexpr, DTYPE: tl.constexpr):
+    """The weights of `[rows, words]`, given the `[rows, groups]` of scales that they span."""
+    ROWS: tl.constexpr = words.shape[0]
+    RUNS: tl.constexpr = words.shape[1] // 4
+    GROUPS: tl.constexpr = scales.shape[1]
+    words = words.reshape(ROWS, GROUPS, 4 * RUNS // GROUPS)
+    block = _plane(words, zeros, 0, BITS, DTYPE)
+    if BITS == 4:
+        block = tl.join(block, _plane(words, zeros, 2, BITS, DTYPE))
+        odd = tl.join(_plane(words, zeros, 1, BITS, DTYPE), _plane(words, zeros, 3, BITS, DTYPE))
+    else:
+        odd = _plane(words, zeros, 1, BITS, DTYPE)
+    # As a dot's left operand, none of this moves a value out of its register.
+    block = tl.join(block, odd).reshape(ROWS, RUNS, 8, 16 // BITS).permute(0, 1, 3, 2)
+    block = block.reshape(ROWS, GROUPS, RUNS * 128 // BITS // GROUPS)
+    block *= (scales * (1 / _unit(DTYPE))).to(DTYPE)[:, :, None]
+    return block.reshape(ROWS, RUNS * 128 // BITS)
+
+
+@triton.jit
+def _integer_sums(words, zeros, planes, BITS: tl.constexpr):
+    """Each run of `[rows, runs, 4]` words times one row of the input, before the run's scale.
+
+    The input comes as a tuple of its planes, each `[1, runs, 8]` in float32.
+    """
+    sums = _plane(words, zeros, 0, BITS, tl.float32) * planes[0].reshape(1, words.shape[1], 4, 2)
+    for index in tl.static_range(1, 16 // BITS):
+        inputs = planes[index].reshape(1, words.shape[1], 4, 2)
+        sums += _plane(words, zeros, index, BITS, tl.float32) * inputs
+    return tl.sum(tl.sum(sums, axis=3), axis=2) * (1 / _unit(tl.float32))
+
+
+@triton.jit
+def _fp8_values(octets):
+    """Bytes of e4m3 as float16, which holds them all."""
+    if tl.target_info.cuda_capability_geq(8, 9):
+        return octets.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:
+        bits = octets.to(tl.uint16)
+        values = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True) * 256
+        return tl.where(bits & 0x7F == 0x7F, float("nan"), values)
+
+
+@triton.jit
+def _fp8_block(octets, scales, DTYPE: tl.constexpr):
+    """The weights of `[rows, columns]` bytes, given the `[rows, groups]` of their scales."""
+    ROWS: tl.constexpr = octets.shape[0]
+    GROUPS: tl.constexpr = scales.shape[1]
+    block = _fp8_values(octets).reshape(ROWS, GROUPS, octets.shape[1] // GROUPS)
+    return (block * scales.to(tl.float32)[:, :, None]).to(DTYPE).reshape(octets.shape)
+
+
+@triton.jit
+def _fp8_sums(octets, planes):
+    """Each run of `[rows, runs, 16]` bytes times one row of the input, before the run's scale.
+
+    The input comes as a tuple of its planes, each `[1, runs, 8]` in float32.
+    """
+    values = _fp8_values(octets).to(tl.float32).reshape(octets.shape[0], octets.shape[1], 2, 8)
+    low, high = tl.split(values.permute(0, 1, 3, 2))
+    return tl.sum(low * planes[0] + high * planes[1], axis=2)
