@@ -45,6 +45,19 @@ def test_rounds_to_nearest_even(dtype, device):
     torch.testing.assert_close(out, x.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.skipif(
+    torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9), reason="has no FP8"
+)
+def test_float8_rounds_to_nearest_even_and_saturates(device):
+    x = torch.randn(1024, device=device) * 30
+    x[:7] = torch.tensor([1 + 2**-4, 1 + 3 * 2**-4, 1.99, 3 * 2**-10, 500, torch.nan, 0])
+    rounded, widened = torch.empty_like(x, dtype=torch.float8_e4m3fn), torch.empty_like(x)
+    _scale[(1,)](x, rounded, 1.0, 1024)
+    _scale[(1,)](rounded, widened, 1.0, 1024)
+    expected = x.clamp(-448, 448).to(rounded.dtype).float()
+    torch.testing.assert_close(widened, expected, rtol=0, atol=0, equal_nan=True)
+
+
 def test_a_float_argument_is_float32(device):
     x = torch.randn(64, device=device).half()
     out = torch.empty(64, device=device)

@@ -20,9 +20,9 @@ def _plane(words, zeros, PLANE: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.cons
 
     Masked in place, an integer is a denormal float. So it takes an AND and an FMA, no conversion.
     """
-    SHIFT: tl.constexpr = PLANE * BITS % (16 if DTYPE == tl.float32 else 8)
+    SHIFT: tl.constexpr = PLANE * BITS % (16 if DTYPE.is_fp32() else 8)
     MASK: tl.constexpr = (2**BITS - 1) << SHIFT
-    if DTYPE == tl.float32:
+    if DTYPE.is_fp32():
         bits = tl.join(words & MASK, words >> 16 & MASK)
     else:
         pairs = words >> (PLANE * BITS - SHIFT) & (MASK << 16 | MASK)

@@ -15,7 +15,7 @@ def pack(values: torch.Tensor, bits: int) -> torch.Tensor:
     """Unsigned integers `[..., K]` as int32 words `[..., K * bits / 32]`."""
     planes = values.to(torch.uint8).unflatten(-1, (-1, 2, 8 // bits, 8))
     octets = planes[..., 0, :] | planes[..., 1, :] << 4 if bits == 4 else planes[..., 0, :]
-    return octets.mT.contiguous().flatten(-3).view(torch.int32)
+    return torch.transpose(octets, -1, -2).contiguous().flatten(-3).view(torch.int32)
 
 
 def unpack(words: torch.Tensor, bits: int) -> torch.Tensor:
@@ -23,7 +23,7 @@ def unpack(words: torch.Tensor, bits: int) -> torch.Tensor:
     octets = words.contiguous().view(torch.uint8).unflatten(-1, (-1, 8, 2)).mT
     if bits == 4:
         return torch.stack((octets & 15, octets >> 4), dim=-2).flatten(-4)
-    return octets.flatten(-3)
+    return torch.flatten(octets, -3)
 
 
 def dequantize(

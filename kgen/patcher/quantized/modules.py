@@ -41,9 +41,9 @@ class PackedWeight(nn.Module):
 
     def dequantized(self, dtype: torch.dtype | None = None, index: Any = ...) -> torch.Tensor:
         """A new tensor, as `nn.Linear.weight` would be. `index` picks from a stack."""
-        tensors: Any = (self.packed, self.scales, self.zeros, self.order)
-        packed, scales, zeros, order = (None if each is None else each[index] for each in tensors)
-        return layout.dequantize(self.packing, packed, scales, zeros, order, dtype or self.dtype)
+        zeros = None if self.zeros is None else self.zeros[index]
+        tensors = (self.packed[index], self.scales[index], zeros, self.order)
+        return layout.dequantize(self.packing, *tensors, dtype or self.dtype)
 
     def extra_repr(self) -> str:
         settings = {"in_features": self.in_features, "out_features": self.out_features}
@@ -68,8 +68,8 @@ class PackedWeight(nn.Module):
 
     def _name_the_order(self) -> None:
         """So that a call can tell which weights share one, without waiting for the GPU."""
-        order = self.order
-        self.order_digest = None if order is None else hashlib.sha256(order.cpu().numpy()).digest()
+        order = b"" if self.order is None else self.order.cpu().numpy().tobytes()
+        self.order_digest = hashlib.sha256(order).hexdigest()
 
 
 class PackedLinear(PackedWeight):

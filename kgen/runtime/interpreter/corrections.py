@@ -26,6 +26,7 @@ _LOGIC = ("and", "or", "xor", "lshift", "rshift", "lt", "le", "gt", "ge", "eq", 
 def install() -> None:
     np.seterr(all="ignore")  # masked lanes and NaN cases compute nonsense on purpose
     _mend_bfloat16()
+    _mend_float8()
     _mend_scalars()
     _mend_dot()
     _add_missing_instructions()
@@ -95,6 +96,26 @@ def _mend_bfloat16() -> None:
     wraps(interpreter.ScanOps, "apply_impl")(reduction)
 
 
+def _from_float8(handle: Any) -> Any:
+    """An e4m3 handle, which holds raw bits, as float32. Any other as it is."""
+    if not handle.dtype.scalar.is_fp8e4nv():
+        return handle
+    return Handle(torch.tensor(handle.data).view(torch.float8_e4m3fn).float().numpy(), tl.float32)
+
+
+def _mend_float8() -> None:
+    """Triton's own conversions lose NaN, round ties up, and drop the carry of a rounding."""
+
+    @wraps(Builder, "create_fp_to_fp")
+    def convert(original: Patch, builder: Any, source: Any, to: Any, rounding: Any) -> Any:
+        if source.dtype.scalar.is_fp8e4nv():
+            return builder.cast_impl(_from_float8(source), to)
+        if to.scalar.is_fp8e4nv() and rounding.name == "RTNE":
+            values = torch.tensor(_decode(source).data).float().clamp(-448, 448)  # a GPU saturates
+            return Handle(values.to(torch.float8_e4m3fn).view(torch.uint8).numpy(), to.scalar)
+        return original(builder, source, to, rounding)
+
+
 def _mend_scalars() -> None:
     @wraps(interpreter, "_implicit_cvt")
     def argument(original: Patch, value: object) -> Any:
@@ -130,6 +151,7 @@ def _mend_dot() -> None:
     def dot(
         original: Patch, builder: Any, a: Any, b: Any, total: Any, precision: Any, *rest: Any
     ) -> Any:
+        a, b = _from_float8(a), _from_float8(b)
         if not (a.dtype.scalar.is_standard_floating() and total.data.dtype == np.float32):
             return original(builder, _decode(a), _decode(b), total, precision, *rest)
         with torch.autocast("cpu", enabled=False):  # the caller's must not reach into a kernel
