@@ -23,7 +23,8 @@ class Gemm(Family[GemmParameters]):
     optional_stages = ("rows",)
     template = "gemm.py.jinja"
     kernel_templates = tuple(
-        f"gemm/{name}.py.jinja" for name in ("scheduler", "loaders", "loop", "epilogues", "kernels")
+        f"gemm/{name}.py.jinja"
+        for name in ("scheduler", "loaders", "strips", "loop", "epilogues", "kernels")
     )
 
     def stages(self, parameters: GemmParameters) -> Sequence[Stage[Any]]:

@@ -8,7 +8,7 @@ from functools import partial
 import triton
 
 from kgen.families.gemm import shrinking
-from kgen.families.gemm.parameters import GemmParameters
+from kgen.families.gemm.parameters import GemmParameters, Product
 from kgen.families.gemm.promises import GemmPromises
 from kgen.families.gemm.reference import Builtin, Linear, Reference
 from kgen.families.gemm.rows import most_rows
@@ -21,7 +21,9 @@ from kgen.kit.tensors import Tensors, Values
 _LARGEST_INTERPRETED_B = 2**27
 
 
-class GemmHarness(SignatureHarness):
+class ProductHarness(SignatureHarness):
+    """What does not depend on how the weights are stored."""
+
     # The batches that FlashInfer-Bench recorded for Llama 3.1 8B.
     bench_sizes = (
         *(1, 2, 4, 7, 8, 15, 16, 24, 32, 35, 40, 48, 56, 64, 70),
@@ -31,26 +33,13 @@ class GemmHarness(SignatureHarness):
     sample_sizes = (1, 150, 2053)
     layout_size = 70  # tiles for fewer rows may not use TMA
 
-    def __init__(self, parameters: GemmParameters) -> None:
+    parameters: Product
+
+    def __init__(self, parameters: Product) -> None:
         super().__init__(parameters, [parameters.signature])
-        self.normal_size = min(3, most_rows(parameters)) if parameters.early_loads else 3
-
-    def reference(self) -> Implementation:
-        return Reference(self.parameters)
-
-    def peers(self) -> Mapping[str, Implementation]:
-        p = self.parameters
-        if p.epilogue == "none" and p.alpha == 1 and not p.normalizes:
-            return {"cuBLAS": Linear()}
-        builtin = Builtin(self.parameters)
-        return {"torch": builtin, "torch.compile": Compiled(builtin)}
 
     def shrunk(self) -> Mapping[str, int]:
         return shrinking.affordable(self.parameters).signature.sizes
-
-    def usual_values(self, recipe: Recipe) -> Mapping[str, Values]:
-        """So that the product is about as large as A."""
-        return {"B": kinds.normal(scale=_depth(recipe) ** -0.5)}
 
     def extremes(self) -> Mapping[str, Values]:
         """The product of two large halves would leave float16's range."""
@@ -76,6 +65,28 @@ class GemmHarness(SignatureHarness):
         is_huge = self.parameters.n * self.parameters.k > _LARGEST_INTERPRETED_B
         for case in super().cases(limits):
             yield replace(case, reach=Reach.GPU) if is_huge and case.name == "normal" else case
+
+
+class GemmHarness(ProductHarness):
+    parameters: GemmParameters
+
+    def __init__(self, parameters: GemmParameters) -> None:
+        super().__init__(parameters)
+        self.normal_size = min(3, most_rows(parameters)) if parameters.early_loads else 3
+
+    def reference(self) -> Implementation:
+        return Reference(self.parameters)
+
+    def peers(self) -> Mapping[str, Implementation]:
+        p = self.parameters
+        if p.epilogue == "none" and p.alpha == 1 and not p.normalizes:
+            return {"cuBLAS": Linear()}
+        builtin = Builtin(self.parameters)
+        return {"torch": builtin, "torch.compile": Compiled(builtin)}
+
+    def usual_values(self, recipe: Recipe) -> Mapping[str, Values]:
+        """So that the product is about as large as A."""
+        return {"B": kinds.normal(scale=_depth(recipe) ** -0.5)}
 
     def own_cases(self, limits: Sequence[int]) -> Iterator[Case]:
         broken = self.recipe(self.layout_size).but(values={"A": kinds.with_non_finite})
@@ -122,8 +133,9 @@ class GemmHarness(SignatureHarness):
             yield replace(self.case(name, recipe, since=2), prepare=partial(prepare, order))
 
     def own_promises(self) -> Iterator[Promise]:
-        return GemmPromises(self.parameters, self).all()
+        p = self.parameters
+        return GemmPromises(p, self).all(not p.coerce, p.batch_invariant)
 
 
 def _depth(recipe: Recipe) -> int:
-    return recipe.signature.tensors["B"].shape(recipe.lengths)[1]
+    return recipe.signature.tensors["A"].shape(recipe.lengths)[-1]

@@ -1,6 +1,7 @@
 """What a matrix product computes."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -19,7 +20,9 @@ class Operands(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GemmParameters:
+class Product:
+    """What a product is whichever way its weights are stored."""
+
     n: int = fields.integer("Rows of B: the layer's output features.", 1, 2**20)
     k: int = fields.integer("Columns of A and B: the layer's input features.", 1, 2**18)
     dtype: DType = fields.dtype("Of every tensor.", DType.FLOAT16)
@@ -46,14 +49,10 @@ class GemmParameters:
     early_loads: bool = fields.flag(
         "Add a kernel for the fewest rows, which reads B before the kernels ahead have ended."
     )
-    batch_invariant: bool = fields.flag("Give a row the same bits in a batch of any size.")
-    coerce: bool = coerce_field()
 
     def __post_init__(self) -> None:
         if self.gated and self.n % 2:
             raise KgenError(f"n: epilogue = {self.epilogue} needs an even number, got {self.n}")
-        if self.early_loads and self.batch_invariant:
-            raise KgenError("early_loads: its kernel adds in another order than batch_invariant's")
         for name in fields.without_defaults(self).keys() & {"eps", "weight_offset", "rounding"}:
             if not self.normalizes:
                 raise KgenError(f"{name}: needs prologue = rmsnorm")
@@ -83,10 +82,6 @@ class GemmParameters:
         """How many rows of B go into one column of the output."""
         return 2 if self.gated else 1
 
-    @cached_property
-    def operands(self) -> Operands:
-        return Operands(self.dtype.itemsize, self.products)
-
     @property
     def columns(self) -> int:
         """Of the output."""
@@ -97,26 +92,49 @@ class GemmParameters:
         """Weights in one launch: a gate and its up projection, or those of q, k and v."""
         return 2 if self.gated else 3
 
-    @cached_property
+    @property
     def signature(self) -> Signature:
+        raise NotImplementedError
+
+    def signature_with(self, weights: Mapping[str, Tensor], **sizes: int) -> Signature:
         dtype, parts = self.dtype, self.most_parts
         out = Tensor("... COLUMNS" if self.gated else "... N", dtype, strided=True)
         arguments = {
             "A": Tensor("... K", dtype, strided=True),
-            "B": Tensor("N K", dtype, strided=True, parts=parts, equal_parts=self.gated),
+            **weights,
             **({"bias": Tensor("N", dtype, parts=parts)} if self.bias else {}),
             **({"residual": out} if self.adds else {}),
             **({"norm_weight": Tensor("K", dtype)} if self.normalizes else {}),
         }
+        gated = {"COLUMNS": self.columns} if self.gated else {}
         return Signature(
             doc="Return the product, in `out` if it is given.",
             arguments=arguments,
             results={"out": out},
-            sizes={"N": self.n, "K": self.k, **({"COLUMNS": self.columns} if self.gated else {})},
+            sizes={"N": self.n, "K": self.k, **gated, **sizes},
             launcher="_multiply",
             takes_out=True,
-            coerce=self.coerce,
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmParameters(Product):
+    batch_invariant: bool = fields.flag("Give a row the same bits in a batch of any size.")
+    coerce: bool = coerce_field()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.early_loads and self.batch_invariant:
+            raise KgenError("early_loads: its kernel adds in another order than batch_invariant's")
+
+    @cached_property
+    def operands(self) -> Operands:
+        return Operands(self.dtype.itemsize, self.products)
+
+    @cached_property
+    def signature(self) -> Signature:
+        B = Tensor("N K", self.dtype, strided=True, parts=self.most_parts, equal_parts=self.gated)
+        return replace(self.signature_with({"B": B}), coerce=self.coerce)
 
     @property
     def aligned(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kgen.families.gemm.parameters import GemmParameters
+from kgen.families.gemm.parameters import Product
 from kgen.families.gemm.stage import GemmStage
 from kgen.kit.buckets import sizes_around
 from kgen.kit.compare import MismatchError, expect_same_bits
@@ -21,14 +21,13 @@ _SIZES = [1, *_AROUND_LIMITS, 1600, 2053, 4400]
 
 
 class GemmPromises:
-    def __init__(self, parameters: GemmParameters, harness: SignatureHarness) -> None:
+    def __init__(self, parameters: Product, harness: SignatureHarness) -> None:
         self._parameters, self._harness = parameters, harness
 
-    def all(self) -> Iterator[Promise]:
-        p = self._parameters
-        if not p.coerce:
+    def all(self, bounds_workspace: bool, batch_invariant: bool) -> Iterator[Promise]:
+        if bounds_workspace:
             yield Promise("the workspace stays under 64 MiB", self._workspace, Reach.GPU)
-        if p.batch_invariant:
+        if batch_invariant:
             # This rests on the order in which tensor cores add, which the interpreter lacks.
             yield Promise("a row's bits do not depend on its batch", self._invariance, Reach.GPU)
         yield Promise("two graphs replay at once", self._two_graphs, Reach.THOROUGH)

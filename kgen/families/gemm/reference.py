@@ -5,14 +5,14 @@ import math
 import torch
 import torch.nn.functional as F
 
-from kgen.families.gemm.parameters import GemmParameters
+from kgen.families.gemm.parameters import Product
 from kgen.kit.tensors import torch_dtype, widen
 
 
 class Builtin:
     """What one would write in torch: cuBLAS, then the epilogue. A peer, not the definition."""
 
-    def __init__(self, parameters: GemmParameters) -> None:
+    def __init__(self, parameters: Product) -> None:
         self.parameters = parameters
 
     def run(self, *arguments: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:

@@ -8,16 +8,19 @@ import math
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from types import ModuleType
+from typing import TypeVar
 
 import triton
 
-from kgen.families.gemm.parameters import GemmParameters
+from kgen.families.gemm.parameters import Product
 from kgen.families.gemm.tile import LONGEST_STEP, WIDTHS
 from kgen.kit.derived import subject
 from kgen.kit.harness import Implementation
 
+ProductT = TypeVar("ProductT", bound=Product)
 
-def affordable(parameters: GemmParameters) -> GemmParameters:
+
+def affordable(parameters: ProductT) -> ProductT:
     """The same parameters, unless this process interprets kernels."""
     if not triton.knobs.runtime.interpret:
         return parameters
@@ -26,9 +29,7 @@ def affordable(parameters: GemmParameters) -> GemmParameters:
     return replace(parameters, n=columns * parameters.products, k=k)
 
 
-def resized(
-    implementation: Implementation, parameters: GemmParameters
-) -> AbstractContextManager[None]:
+def resized(implementation: Implementation, parameters: Product) -> AbstractContextManager[None]:
     """Give a generated module these sizes. The reference takes any."""
     if not isinstance(implementation, ModuleType):
         return nullcontext()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kgen.families.gemm.parameters import GemmParameters
+from kgen.families.gemm.parameters import GemmParameters, Product
 from kgen.families.gemm.rows import most_rows
 from kgen.families.gemm.tile import Tile
 from kgen.kit.family import next_power_of_two
@@ -19,11 +19,16 @@ def variables(p: GemmParameters, tiles: Sequence[Tile]) -> dict[str, Any]:
         "tma": any(tile.tma for tile in tiles),
         "persistent": any(tile.persistent for tile in tiles),
     }
-    found = uses | _formula(p) | _sums(p) | _jobs(uses) | _arguments(p, uses)
-    return found | _few_rows(p, found) | _prologue(p)
+    found = common(p, uses) | _arguments(p, uses)
+    return found | _few_rows(p, found)
 
 
-def _formula(p: GemmParameters) -> dict[str, Any]:
+def common(p: Product, uses: dict[str, bool]) -> dict[str, Any]:
+    """Those of the parts that do not read the weights."""
+    return uses | _formula(p) | _sums(p) | _jobs(uses) | _prologue(p) | _finishers(p, uses)
+
+
+def _formula(p: Product) -> dict[str, Any]:
     product = "A @ B.T" + " + bias" * p.bias
     if p.alpha != 1:
         product = f"{literal(p.alpha)} * ({product})"
@@ -51,7 +56,7 @@ def _formula(p: GemmParameters) -> dict[str, Any]:
     }
 
 
-def _sums(p: GemmParameters) -> dict[str, Any]:
+def _sums(p: Product) -> dict[str, Any]:
     """A gated tile has two sums for each column, whose weights lie side by side."""
     accs = ["acc", "up_acc"][: p.products]
     return {
@@ -78,7 +83,7 @@ def _jobs(uses: dict[str, bool]) -> dict[str, Any]:
     }
 
 
-def _prologue(p: GemmParameters) -> dict[str, Any]:
+def _prologue(p: Product) -> dict[str, Any]:
     return {
         "normalizes": p.normalizes,
         "rounds_early": p.rounds_early,
@@ -103,13 +108,39 @@ def _few_rows(p: GemmParameters, found: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _arguments(p: GemmParameters, uses: dict[str, bool]) -> dict[str, Any]:
-    slots, outputs = p.most_parts, [*["residual"] * p.adds, "out"]
-    weights = [f"b{index}_ptr" for index in range(slots)]
-    biases = [f"bias{index}_ptr" for index in range(slots * p.bias)]
+def _finishers(p: Product, uses: dict[str, bool]) -> dict[str, Any]:
+    """The arguments that follow the operands'."""
+    outputs = [*["residual"] * p.adds, "out"]
+    biases = [f"bias{index}_ptr" for index in range(p.most_parts * p.bias)]
     finishing = [*biases, *(f"{name}_ptr" for name in outputs)]
-    strides = [f"{name}_strides" for name in ("a", "b", *outputs)]
+    strides = [f"{name}_strides" for name in outputs]
     scalars = ["first_row", "end_row", "tiles", *["first_tile", "splits"] * uses["split"]]
+    finishers = {"biases": biases} if p.bias else {}
+    finishers |= {name: [f"{name}_ptr", f"{name}_strides"] for name in outputs}
+    return {
+        "slots": p.most_parts,
+        "outputs": outputs,
+        "arguments": list(p.signature.arguments),
+        "others": [
+            "*strides",
+            *["*descriptors"] * uses["tma"],
+            *["partials"] * uses["split"],
+            "*scalars",
+        ],
+        "scalars": scalars,
+        "finishing": finishing,
+        "reduce_parameters": [*["partials_ptr"] * uses["split"], *finishing, *strides, *scalars],
+        "finishers": ", ".join(finishers),
+        "finisher_values": finishers,
+    }
+
+
+def _arguments(p: GemmParameters, uses: dict[str, bool]) -> dict[str, Any]:
+    slots, outputs, finishing, scalars = (
+        _finishers(p, uses)[name] for name in ("slots", "outputs", "finishing", "scalars")
+    )
+    weights = [f"b{index}_ptr" for index in range(slots)]
+    strides = [f"{name}_strides" for name in ("a", "b", *outputs)]
 
     extras = slots if uses["extra_n"] else int(uses["extra_m"])
     counts = {"b": 1 if p.gated else slots, "extra": extras}
@@ -118,27 +149,17 @@ def _arguments(p: GemmParameters, uses: dict[str, bool]) -> dict[str, Any]:
     if not uses["tma"]:
         groups = [["None"] * len(group) for group in groups]
 
-    finishers = {"biases": biases} if p.bias else {}
-    finishers |= {name: [f"{name}_ptr", f"{name}_strides"] for name in outputs}
     partials = ["partials_ptr"] * uses["split"]
     repeated = [f"*({name} * {slots})[:{slots}]" for name in ("B", *["bias"] * p.bias)]
     return {
-        "slots": slots,
+        "form": "parts",
+        "first_finisher": 1 + slots,
         "b_descriptors": counts["b"],
         "parts_parameter": ", parts: tuple" * (not p.gated),
         "parts_argument": ", parts" * (not p.gated),
-        "outputs": outputs,
         "matrices": ["A", "B", *outputs],
-        "arguments": list(p.signature.arguments),
         "launched": ["A", *repeated, *outputs[:-1], "result"],
-        "others": [
-            "*strides",
-            *["*descriptors"] * uses["tma"],
-            *["partials"] * uses["split"],
-            "*scalars",
-        ],
         "pointers": ["a_ptr", *weights, *finishing],
-        "scalars": scalars,
         "descriptors": descriptors,
         "extra_descriptors": "extra_descriptors" if extras else "_",
         "gemm_parameters": [
@@ -150,12 +171,9 @@ def _arguments(p: GemmParameters, uses: dict[str, bool]) -> dict[str, Any]:
             *partials,
             *scalars,
         ],
-        "reduce_parameters": [*partials, *finishing, *strides[2:], *scalars],
         "operands": {
             "A": ["a_ptr", "a_strides"],
             "B": [tuple_of(weights), "b_strides"],
             "descriptors": ["a_tma" if uses["tma"] else "None", *map(tuple_of, groups)],
         },
-        "finishers": ", ".join(finishers),
-        "finisher_values": finishers,
     }
