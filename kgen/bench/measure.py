@@ -18,6 +18,7 @@ _ROUNDS = 15
 def measure(job: Job) -> Iterator[Limits | Row]:
     spec = job.kernel.spec
     harness = spec.family.harness(spec.parameters)
+    harness = harness.with_gradients() or harness
     ours = loader.load_file(job.kernel.path)
     files = {path.name: loader.load_file(path) for path in job.peer_files}
     for name in set(job.without) - set(harness.peers()):

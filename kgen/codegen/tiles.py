@@ -100,7 +100,8 @@ def is_stale(tables: Tables) -> bool:
 
 def table_name(spec: Spec, stage: Stage[Any]) -> str:
     """The constant that holds a stage's tiles in the generated file."""
-    return "TILES" if len(spec.stages) == 1 else f"{stage.name.upper()}_TILES"
+    forward = [each.name for each in spec.stages if not each.backward]
+    return "TILES" if forward == [stage.name] else f"{stage.name.upper()}_TILES"
 
 
 def describe(tile: Any) -> str:

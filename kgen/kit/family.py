@@ -31,6 +31,7 @@ class Stage(ABC, Generic[TileT]):
     buckets: Sequence[Bucket]
     axes: tuple[str, ...] = ()  # the signature's axes that its buckets count, if there are several
     templates: Sequence[str] = ()  # whose edits make its tunings stale, if not all the family's
+    backward: bool = False  # it runs in the backward pass, so it is timed with gradients
 
     @abstractmethod
     def heuristic(self, target: Target, bucket: Bucket) -> TileT:
@@ -76,6 +77,7 @@ class Family(ABC, Generic[ParametersT]):
     tile_types: Sequence[type]  # all that its stages can have
     optional_stages: Sequence[str] = ()  # those that only some of the kernels with one key have
     template: str
+    backward_template: str | None = None  # what a file with gradients has after its helpers
     libraries: Sequence[str] = ()  # Python files among the templates, whose functions it may call
     folder: Path | None = None  # where a project's own family was found; its templates are there
 
@@ -139,6 +141,12 @@ def coerce_field() -> Any:
         "Convert arguments of another dtype or device instead of refusing them.",
         affects_speed=False,
     )
+
+
+def backward_field(default: bool = False) -> Any:
+    """The `backward` parameter, which means the same in every family that has it."""
+    help = "Give `run` gradients through torch's autograd."
+    return fields.flag(help, default, affects_speed=False, quiet=True)
 
 
 def num_warps_field() -> Any:

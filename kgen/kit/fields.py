@@ -33,6 +33,7 @@ class Field:
     default: Any = REQUIRED
     affects_speed: bool = True  # if not, specs that differ only here share their tunings
     formerly: str | None = None  # an earlier name, which is still accepted
+    quiet: bool = False  # headers leave it out at its default, so that older files stay the same
 
     @property
     def is_flag(self) -> bool:
@@ -172,6 +173,12 @@ def parse(record_type: type[Record], table: object) -> Record:
 
 def values_of(record: Any) -> dict[str, Any]:
     return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+
+def stated(record: Any) -> dict[str, Any]:
+    """The values that a header lists."""
+    chosen, fields = without_defaults(record), fields_of(type(record))
+    return {n: v for n, v in values_of(record).items() if n in chosen or not fields[n].quiet}
 
 
 def without_defaults(record: Any) -> dict[str, Any]:

@@ -105,6 +105,10 @@ class Harness(ABC):
         """An ordinary call that the interpreter can afford several times."""
         return self.sample(self.sample_sizes[0])
 
+    def with_gradients(self) -> "Harness | None":
+        """One whose samples and workloads take a backward pass too, if the file has one."""
+        return None
+
     def promises(self) -> Iterable[Promise]:
         return ()
 

@@ -122,6 +122,34 @@ def unprepared(argument: Argument) -> Argument:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Gradients:
+    """How an entry point is differentiated. With a launcher called `_f`, the template defines
+
+        _f_backward(*incoming, *saves, *keeps, *scalars, *gradients)
+
+    It gets a contiguous gradient for each result, and fills one for each argument `of`: a new
+    contiguous tensor, a list of them for parts or a group, or None where none is wanted. It must
+    write to nothing else that it is given. With `keeps`, the template also defines
+
+        _f_kept(*arguments), which lists the shape and dtype of each
+        _f_keeping(*arguments, *results, *keeps), in place of `_f` where gradients are needed
+
+    A prepared argument reaches all of these as the group that it is made from, so it too calls
+    for `_f_keeping`.
+    """
+
+    of: tuple[str, ...]  # each is saved, or has the axes and dtype of a result or a saved tensor
+    saves: tuple[str, ...]  # arguments and results
+    keeps: tuple[str, ...] = ()  # further tensors, which the forward pass makes only for this
+    # Arguments whose gradient is just that of a result, or of one of those in `of`.
+    same_as: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        return (*self.of, *self.same_as)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Signature:
     """The template defines `launcher(*arguments, *results)`, which starts the kernels.
 
@@ -139,8 +167,7 @@ class Signature:
     launcher_allocates: bool = False  # it takes no results, and returns them
     wrapper: str | None = None  # the results come in a NamedTuple of this name
     coerce: bool = False  # convert other dtypes and devices instead of refusing them
-    # The entry point that takes `grad_RESULT` and any of these tensors, and gives `grad_ARGUMENT`.
-    backward: "Signature | None" = None
+    gradients: Gradients | None = None  # without them, an argument that requires one is refused
     since: int = 1  # files of an earlier format lack this entry point
     # For a method: the axes whose lengths its object has as attributes, beside `device`.
     method_with: tuple[str, ...] | None = None
@@ -158,6 +185,35 @@ class Signature:
                 raise ValueError(f"the index {name} needs the axis that it `indexes`")
             if tensor.is_written and self.coerce:
                 raise ValueError(f"coerce cannot write into a converted copy of {name}")
+        if self.gradients:
+            self._check_gradients(self.gradients)
+
+    def _check_gradients(self, gradients: Gradients) -> None:
+        is_written = any(tensor.is_written for tensor in self.tensors.values())
+        if is_written or self.coerce or self.launcher_allocates or self.method_with is not None:
+            raise ValueError("gradients need a function that neither writes nor converts arguments")
+        if gradients.keeps and len(self.results) > 1:
+            raise ValueError("gradients can keep tensors only beside a single result")
+        named = {*gradients.arguments, *gradients.saves, *gradients.same_as.values()}
+        if unknown := sorted(named - {*self.arguments, *self.results}):
+            raise ValueError(f"gradients name {unknown[0]}, which is no argument or result")
+        for name in gradients.of:
+            self.shaped_like(name)
+
+    def shaped_like(self, name: str) -> str:
+        """The saved tensor or the result whose form an argument's gradient has."""
+        assert self.gradients is not None
+        if name in self.gradients.saves:
+            return name
+        saved = {n: t for n, t in self.tensors.items() if n in self.gradients.saves}
+        if (own := self.tensors.get(name)) and len(own.dtypes) == own.parts == 1:
+            for other, tensor in (*saved.items(), *self.results.items()):
+                if (tensor.axes, tensor.dtypes, tensor.parts) == (own.axes, own.dtypes, 1):
+                    return other
+        raise ValueError(f"nothing that is saved gives the form of {name}'s gradient")
+
+    def has_gradient(self, name: str) -> bool:
+        return self.gradients is not None and name in self.gradients.arguments
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -196,6 +252,14 @@ class Signature:
             math.prod(t.shape(lengths)) * t.dtypes[0].itemsize * (2 if t.role == "written" else 1)
             for t in (*self.tensors.values(), *self.results.values())
         )
+
+    def bytes_moved_backward(self, lengths: Lengths) -> int:
+        """If it reads each incoming gradient and saved tensor once, and writes each gradient."""
+        assert self.gradients is not None
+        tensors = {**self.tensors, **self.results}
+        names = (*self.results, *self.gradients.saves, *self.gradients.of)
+        moved = (tensors[name] for name in names if name in tensors)
+        return sum(math.prod(t.shape(lengths)) * t.dtypes[0].itemsize for t in moved)
 
 
 def _axis(word: str) -> Axis:

@@ -5,6 +5,7 @@ import math
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -20,6 +21,25 @@ def torch_dtype(dtype: ElementType | torch.dtype) -> torch.dtype:
 def widen(tensor: torch.Tensor) -> torch.Tensor:
     """To float32, but float64 stays, so that one reference also gives the truth."""
     return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+class _Rounded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: torch.Tensor, forward: Any, backward: Any) -> torch.Tensor:
+        ctx.dtype = backward
+        return value.to(forward, copy=True).to(value.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return gradient.to(ctx.dtype).to(gradient.dtype), None, None
+
+
+def rounded(
+    value: torch.Tensor, to: torch.dtype | None = None, gradient_to: torch.dtype | None = None
+) -> torch.Tensor:
+    """For a reference: it keeps its dtype. Plain casts would round its gradient just as much."""
+    result: torch.Tensor = _Rounded.apply(value, to or value.dtype, gradient_to or value.dtype)
+    return result
 
 
 # Values: a function that fills an empty float32 tensor from a generator, or gives one of its shape.

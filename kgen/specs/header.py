@@ -30,7 +30,7 @@ def write(kernel: Spec) -> str:
         "family": kernel.family.name,
         "name": kernel.name,
         "targets": [target.name for target in kernel.targets],
-        **fields.values_of(kernel.parameters),
+        **fields.stated(kernel.parameters),
         **{f"tile.{key}": value for key, value in kernel.pins.items()},
     }
     lines = [

@@ -37,7 +37,9 @@ def search(job: Job) -> Iterator[Event]:
 class Search:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._harness = job.spec.family.harness(job.spec.parameters)
+        harness = job.spec.family.harness(job.spec.parameters)
+        is_backward = any(stage.backward for stage in job.spec.stages if stage.name == job.stage)
+        self._harness = (is_backward and harness.with_gradients()) or harness
         self._screening = list(self._harness.screening(job.bucket.sizes))
         self._workloads = [self._harness.workload(size) for size in job.bucket.sizes]
         self._buffers = [timing.Buffers(workload) for workload in self._workloads]

@@ -1,9 +1,11 @@
 """Runs one case on a generated module and on the reference, and compares all that it can see."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -48,7 +50,7 @@ def check(
 ) -> None:
     """Raise MismatchError unless the module gives what is expected, and touches nothing else."""
     tensors = tensors or Tensors(device, seed)
-    with _PoisonedAllocations() as allocations:
+    with _PoisonedAllocations() as allocations, allocations.reaching_into(module):
         call = case.prepare(module, tensors)
         observed = _observed(call(), tensors)
 
@@ -99,7 +101,23 @@ class _PoisonedAllocations(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func not in self._ALLOCATORS or result.numel() == 0:
+        return self._poisoned(result) if func in self._ALLOCATORS else result
+
+    @contextmanager
+    def reaching_into(self, module: Implementation) -> Iterator[None]:
+        """The mode is off within an operator or a backward pass, so wrap the file's allocator."""
+        allocate = getattr(module, "_empty", None)
+
+        def empty(*arguments: Any) -> torch.Tensor:
+            result: torch.Tensor = allocate(*arguments)  # type: ignore[misc]
+            is_seen = self.made and self.made[-1].tensor is result
+            return result if is_seen else self._poisoned(result)
+
+        with mock.patch.object(module, "_empty", empty, create=True):
+            yield
+
+    def _poisoned(self, result: torch.Tensor) -> torch.Tensor:
+        if result.numel() == 0:
             return result
         self.made.append(Guarded(result.shape, result.dtype, result.device, result.stride(), 0))
         return self.made[-1].tensor

@@ -33,6 +33,15 @@ class Contract:
         yield Promise("a new thread's first work", self._new_thread, Reach.GPU, since=2)
         yield Promise("two threads on two streams", self._streams, Reach.THOROUGH)
         yield Promise("the first call under torch.compile", self._torch_compile, Reach.THOROUGH)
+        if training := self._harness.with_gradients():
+            both = Contract(training, self._limits)
+            for name, check, reach in (
+                ("changed inputs and weights are used", both._no_hidden_cache, Reach.ANYWHERE),
+                ("each operator does what it declares", both._operators, Reach.ANYWHERE),
+                ("the same input gives the same bits", both._determinism, Reach.GPU),
+                ("two threads on two streams", both._streams, Reach.THOROUGH),
+            ):
+                yield Promise(f"gradients: {name}", check, reach)
 
     def _prepare(self, module: Implementation, size: Size, seed: int) -> tuple[Call, Tensors]:
         tensors = Tensors("cuda", seed)

@@ -1,7 +1,8 @@
 """Breaks any family's file in small ways, to show what its verification would miss.
 
-It changes device code that a store depends on, and takes checks and conversions out of the entry
-points. Code that is only there for speed, like a prefetch, has no wrong result to find.
+It changes device code that a store depends on, forward or backward, and takes checks, conversions
+and torch's products out of the host code. Code that is only there for speed, like a prefetch,
+has no wrong result to find.
 """
 
 import ast
@@ -37,8 +38,12 @@ _OTHER_COMPARISON = {
     ast.NotEq: "==",
 }
 _MASK_POSITION = {"load": 1, "store": 2}
-_CHECKS = ("_check", "_check_writable", "_check_lengths", "_check_real", "increment_version")
-_CONVERSIONS = ("_dense", "_resolved")
+_CHECKS = (
+    *("_check", "_check_writable", "_check_lengths", "_check_real", "increment_version"),
+    *("_check_unprepared", "_check_first_derivative"),
+)
+_CONVERSIONS = ("_dense", "_resolved", "_autocast")
+_PRODUCTS = ("_product", "_add_product", "_sum_rows")  # what a backward pass leaves to torch
 
 
 @dataclass(frozen=True)
@@ -113,7 +118,7 @@ def _slips(node: ast.AST) -> Iterator[Change]:
 
 def _in_host_code(tree: ast.Module) -> Iterator[Change]:
     for node in ast.walk(tree):
-        if (isinstance(node, ast.Expr) and slicing.callee(node.value) in _CHECKS) or (
+        if (isinstance(node, ast.Expr) and slicing.callee(node.value) in _CHECKS + _PRODUCTS) or (
             isinstance(node, ast.Raise) and node.exc and slicing.callee(node.exc) == "_wrong_shape"
         ):
             yield node, "pass"

@@ -55,10 +55,6 @@ def _is_eager(*tensors: torch.Tensor | None) -> bool:
     return _is_untraced() and _PLAIN_OR_ABSENT.issuperset(map(type, tensors))
 
 
-def _needs_gradients(*tensors: torch.Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
 def _operator(
     name: str,
     schema: str,

@@ -9,7 +9,7 @@ from support import assert_passes_ruff, edit
 
 from kgen.codegen import tunings
 from kgen.kit.dtypes import DType, Storage
-from kgen.kit.signature import Signature, Tensor
+from kgen.kit.signature import Gradients, Signature, Tensor
 from kgen.runtime import loader
 from kgen.runtime.gpu import Gpu
 from kgen.specs import spec
@@ -29,7 +29,7 @@ def kernel(tmp_path):
 @pytest.mark.kernels
 def test_it_verifies_and_carries_only_what_it_calls(kernel, assert_verifies):
     names = {check.name for check in assert_verifies(kernel).checks}
-    assert {"batch = 3, tokens = 5", "out is residual", "square_backward: transposed"} <= names
+    assert {"batch = 3, tokens = 5", "out is residual", "square: gradients: normal"} <= names
     assert_passes_ruff(kernel.path)
     assert "def _nibble" in kernel.path.read_text() and "_unused" not in kernel.path.read_text()
 
@@ -50,14 +50,27 @@ def test_a_fault_is_found(old, new, check, kernel, verifier, device):
     assert verifier.verify(kernel, Options(only=check)).failures
 
 
-def test_gradients_flow_through_the_operator(kernel, device):
+def test_gradients_reach_a_dict_of_weights(kernel, device):
     square = loader.load_file(kernel.path).square
     for function in (square, torch.compile(square, fullgraph=True, backend="aot_eager")):
-        x = torch.randn(3, 16, device=device, requires_grad=True)
-        function(x, 1.5).sum().backward()
-        torch.testing.assert_close(x.grad, 3 * x.detach())
-    with pytest.raises(ValueError, match="there is no backward"):
-        torch.autograd.grad(square(x, 1.5).sum(), x, create_graph=True)
+        x, scale, shift = (torch.randn(shape, device=device) for shape in ((3, 16), 16, 16))
+        weights = {"shift": shift, "scale": scale.requires_grad_()}
+        function(x.requires_grad_(), weights, 1.5).sum().backward()
+        torch.testing.assert_close(x.grad, 3 * x * scale)
+        torch.testing.assert_close(scale.grad, 1.5 * x.square().sum(0))
+
+
+@pytest.mark.parametrize(
+    ("gradients", "words"),
+    [
+        (Gradients(of=("z",), saves=("x",)), "name z"),
+        (Gradients(of=("x",), saves=()), "the form of x's gradient"),
+    ],
+)
+def test_gradients_that_cannot_be_derived_are_refused(gradients, words):
+    x, y = Tensor("rows", DType.FLOAT32), Tensor("rows", DType.FLOAT16)
+    with pytest.raises(ValueError, match=words):
+        Signature(arguments={"x": x}, results={"y": y}, gradients=gradients)
 
 
 def test_buckets_over_two_axes_are_tuned_and_stored(kernel, tmp_path):

@@ -1,6 +1,6 @@
 """The host code that follows from a family's signatures, as the base template places it."""
 
-from kgen.codegen.entry import dispatch, fast_path, public, warmup
+from kgen.codegen.entry import dispatch, fast_path, gradients, public, warmup
 from kgen.kit.formatting import tuple_of
 from kgen.kit.signature import Group
 from kgen.specs.spec import Spec
@@ -44,13 +44,20 @@ class EntryPoints:
 
     @property
     def helpers(self) -> list[str]:
-        parts = (fast_path.test, dispatch.functions)
+        parts = (fast_path.test, dispatch.functions, gradients.functions)
         return [text for each in self._signatures for part in parts for text in part(each)]
 
     @property
     def operators(self) -> str:
         family = self._spec.family.name
-        return "\n".join(dispatch.registration(each, family) for each in self._signatures)
+        parts = (dispatch.registration, gradients.registration)
+        texts = (part(each, family) for each in self._signatures for part in parts)
+        return "\n".join(filter(None, texts))
+
+    @property
+    def backward_template(self) -> str | None:
+        is_needed = any(each.gradients for each in self._signatures)
+        return self._spec.family.backward_template if is_needed else None
 
 
 def _shapes(group: Group) -> str:

@@ -1,7 +1,7 @@
 """What stands between an entry point and its launcher, for eager calls and as a torch operator."""
 
 import string
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from kgen.codegen.entry.shapes import Shapes, dtype_of
 from kgen.kit.formatting import LINE_LENGTH, Lines
@@ -10,6 +10,11 @@ from kgen.kit.signature import Argument, Group, Held, Scalar, Signature, Tensor
 
 def is_list(argument: Argument) -> bool:
     return isinstance(argument, Group) or (isinstance(argument, Tensor) and argument.parts > 1)
+
+
+def number(name: str, scalar: Scalar) -> str:
+    """A caller's value as the type that an operator takes."""
+    return f"None if {name} is None else " * scalar.omittable + f"{scalar.type.__name__}({name})"
 
 
 def annotation(tensors: int) -> str:
@@ -23,21 +28,25 @@ def functions(signature: Signature) -> Iterator[str]:
     yield _checked_call(signature, shapes)
     if signature.results:
         yield _fake(signature, shapes)
-    if signature.backward:
-        yield from _gradients(signature, signature.backward)
 
 
 def registration(signature: Signature, family: str) -> str:
-    name, marks = signature.name, iter(string.ascii_lowercase)
-    types = [f"{_schema_type(a, marks)} {each}" for each, a in signature.arguments.items()]
+    name = signature.name
     results = ", ".join(["Tensor"] * len(signature.results))
-    schema = f"({', '.join(types)}) -> {results if len(signature.results) == 1 else f'({results})'}"
-    items = [f'"{family}_{name}"', _string(schema), f"_{name}"]
-    items += [f"_{name}_fake" * bool(signature.results)]
-    items += [f"(_{name}_save, _{name}_gradients)" * bool(signature.backward)]
-    lines = Lines()
-    lines.call(f"_{name}_operator = _operator(", items)
+    returns = results if len(signature.results) == 1 else f"({results})"
+    functions = [f"_{name}", f"_{name}_fake" * bool(signature.results)]
+    return operator(family, name, schema_of(signature.arguments), returns, functions)
+
+
+def operator(family: str, name: str, arguments: str, returns: str, functions: list[str]) -> str:
+    lines, schema = Lines(), _string(f"({arguments}) -> {returns}")
+    lines.call(f"_{name}_operator = _operator(", [f'"{family}_{name}"', schema, *functions])
     return str(lines)
+
+
+def schema_of(arguments: Mapping[str, Argument]) -> str:
+    marks = iter(string.ascii_lowercase)
+    return ", ".join(f"{_schema_type(a, marks)} {name}" for name, a in arguments.items())
 
 
 def _string(text: str) -> str:
@@ -71,7 +80,7 @@ def _checked_call(signature: Signature, shapes: Shapes) -> str:
         spread = ["*" * is_list(tensor) + name for name, tensor in signature.tensors.items()]
         body.add(f"home = {first}.device")
         body.call("device = _compute_device(", spread)
-    arguments = [_prepare(body, name, a, signature) for name, a in signature.arguments.items()]
+    arguments = [prepare(body, name, a, signature) for name, a in signature.arguments.items()]
     if signature.launcher_allocates:
         body.call(f"return {signature.launcher}(", arguments)
         return str(lines)
@@ -122,7 +131,7 @@ def claim_written(lines: Lines, signature: Signature) -> None:
         body.add(f"torch.autograd.graph.increment_version({marked})  # as in-place ops do")
 
 
-def _prepare(lines: Lines, name: str, argument: Argument, signature: Signature) -> str:
+def prepare(lines: Lines, name: str, argument: Argument, signature: Signature) -> str:
     """The argument as the launcher takes it. What is too long for the call gets its own line."""
     if isinstance(argument, Scalar | Held) or (
         isinstance(argument, Tensor) and argument.is_written
@@ -155,32 +164,3 @@ def _fake(signature: Signature, shapes: Shapes) -> str:
     if not is_one:
         body.add(f"return {', '.join(signature.results)}")
     return str(lines)
-
-
-def _gradients(forward: Signature, backward: Signature) -> Iterator[str]:
-    """Autograd's two hooks. The backward entry point takes whatever it names."""
-    sources = {name: f"inputs[{index}]" for index, name in enumerate(forward.arguments)}
-    for index, name in enumerate(forward.results):
-        sources[name] = "output" + f"[{index}]" * (len(forward.results) > 1)
-    saved = [name for name in backward.tensors if name in sources]
-    numbers = [name for name, a in backward.arguments.items() if isinstance(a, Scalar)]
-
-    lines = Lines()
-    body = lines.under(f"def _{forward.name}_save(ctx, inputs, output) -> None:")
-    body.call("ctx.save_for_backward(", [sources[name] for name in saved])
-    for name in numbers:
-        body.add(f"ctx.{name} = {sources[name]}")
-    yield str(lines)
-
-    lines = Lines()
-    incoming = [f"grad_{name}" for name in forward.results]
-    lines.call(f"def _{forward.name}_gradients(", ["ctx", *incoming], "):")
-    values = {name: f"ctx.saved_tensors[{index}]" for index, name in enumerate(saved)}
-    values |= {name: f"ctx.{name}" for name in numbers}
-    arguments = [f"{name}={values.get(name, name)}" for name in backward.arguments]
-    lines.body().call(f"{', '.join(backward.results)} = {backward.name}(", arguments)
-    gradients = (f"grad_{name}" for name in forward.arguments)
-    lines.body().add(
-        f"return {', '.join(g if g in backward.results else 'None' for g in gradients)}"
-    )
-    yield str(lines)

@@ -1,6 +1,6 @@
 """An entry point as its callers see it: the fast path, the checks, and the way to its kernels."""
 
-from kgen.codegen.entry import dispatch, fast_path
+from kgen.codegen.entry import dispatch, fast_path, gradients
 from kgen.codegen.entry.shapes import Shapes, dtype_of
 from kgen.kit.formatting import LINE_LENGTH, Lines
 from kgen.kit.signature import (
@@ -28,9 +28,12 @@ def function(signature: Signature) -> str:
         f"def {signature.name}(", _parameters(signature), f") -> {signature.wrapper or returns}:"
     )
     body, shapes = lines.body(), Shapes(signature)
-    if signature.doc:
+    if signature.gradients:
+        gradients.write_docstring(body, signature)
+    elif signature.doc:
         body.add(f'"""{signature.doc}"""')
     fast_path.write(body, signature)
+    gradients.write_autocast(body, signature)
     _Checks(body, signature, shapes).write()
     _call(body, signature)
     return str(lines)
@@ -73,16 +76,38 @@ class _Checks:
         self._parts: dict[str, str] = {}
 
     def write(self) -> None:
-        for name, argument in self._signature.arguments.items():
+        """A call that needs gradients leaves before anything is prepared, which would lose them."""
+        signature, later = self._signature, {}
+        for name, argument in signature.arguments.items():
             if isinstance(argument, Tensor):
                 self._tensor(name, argument, argument.optional)
             elif isinstance(argument, Group):
-                known = [argument.constant, dtype_of(argument.dtypes), self._device or "None"]
-                self._lines.call(f"{name} = _checked_group(", [f'"{name}"', name, *known])
+                self._group(self._lines, name, argument)
+            elif isinstance(argument, Prepared) and signature.gradients:
+                later[name] = argument
             elif isinstance(argument, Prepared):
                 self._prepared(name, argument.by)
-        if out := self._signature.out:
-            self._tensor(out, self._signature.results[out], optional=True)
+        if out := signature.out:
+            self._tensor(out, signature.results[out], optional=True)
+        if signature.gradients:
+            body = gradients.branch(self._lines, signature)
+            for name, argument in later.items():
+                group = unprepared(argument)
+                assert isinstance(group, Group)
+                body.call("_check_unprepared(", [f'"{name}"', name])
+                self._group(body, name, group)
+            gradients.write_call(body, signature)
+        for name, argument in later.items():
+            self._prepared(name, argument.by)
+
+    def _group(self, lines: Lines, name: str, group: Group) -> None:
+        items = [f'"{name}"', name, group.constant, dtype_of(group.dtypes), self._device or "None"]
+        self._many(lines, name).call(f"{name} = _checked_group(", items)
+
+    def _many(self, lines: Lines, name: str) -> Lines:
+        """Where to check several tensors as one argument."""
+        allows = f"with torch.no_grad():  # {name} may require grad"
+        return lines.under(allows if self._signature.has_gradient(name) else None)
 
     def _tensor(self, name: str, tensor: Tensor, optional: bool) -> None:
         signature, shapes = self._signature, self._shapes
@@ -93,13 +118,13 @@ class _Checks:
         is_known = name not in shapes.conditions and len(tensor.shapes) == 1
         items = [f'"{name}"', name, dtype, shapes.of(tensor) if is_known else "None", device]
         if tensor.parts > 1:
-            lines.call(f"{name} = _checked_parts(", [*items, f"most={tensor.parts}"])
+            items.append(f"most={tensor.parts}")
+            self._many(lines, name).call(f"{name} = _checked_parts(", items)
             self._same_parts(lines, name, tensor)
             return
         while items[-1] == "None":
             items.pop()
-        has_gradient = signature.backward and f"grad_{name}" in signature.backward.results
-        lines.call("_check(", [*items, "differentiable=True" * bool(has_gradient)])
+        lines.call("_check(", [*items, "differentiable=True" * signature.has_gradient(name)])
         if name in shapes.conditions:
             lines.chain("if", [each.fails for each in shapes.conditions[name]], "or", ":")
             lines.body().call("raise _wrong_shape(", [*items[:2], *shapes.described[name]])
@@ -132,8 +157,7 @@ def _call(lines: Lines, signature: Signature) -> None:
         if isinstance(argument, Held):
             arguments.append(f"self._{name}")
         elif isinstance(argument, Scalar):
-            number = f"{argument.type.__name__}({name})"
-            arguments.append(f"None if {name} is None else " * argument.omittable + number)
+            arguments.append(dispatch.number(name, argument))
         else:
             field = next(iter(argument.by.results)) if isinstance(argument, Prepared) else None
             arguments.append(f"{name}.{field}" if field else name)
@@ -144,8 +168,6 @@ def _call(lines: Lines, signature: Signature) -> None:
     if len(eager[0]) > LINE_LENGTH - 16:
         lines.call("is_eager = _is_eager(", tested)
         eager = ["is_eager"]
-    if signature.backward:
-        eager.append(f"not _needs_gradients({', '.join(tensors)})")
 
     if out:
         lines.chain("if", eager, "and", ":")

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from kgen.families.norm import backward
+from kgen.families.norm.backward_tiles import TEMPLATE, BackwardTile
 from kgen.families.norm.parameters import (
     FusedAddRmsNormParameters,
     LayerNormParameters,
@@ -25,15 +27,18 @@ if TYPE_CHECKING:
 
 
 class NormFamily(Family[NormParameters]):
-    tile_types = (RegisterTile, LoopedTile)
+    tile_types = (RegisterTile, LoopedTile, BackwardTile)
+    optional_stages = ("backward",)
     template = "norm.py.jinja"
+    backward_template = TEMPLATE
     kernel_templates = tuple(
         f"norm/{name}.py.jinja" for name in ("kernel", "whole", "chunked", "looped")
     )
 
     def stages(self, parameters: NormParameters) -> Sequence[Stage[Any]]:
         looped = parameters.hidden_size > WIDEST_IN_REGISTERS
-        return [LoopedStage() if looped else RegisterStage(parameters)]
+        forward = LoopedStage() if looped else RegisterStage(parameters)
+        return [forward, *[backward.stage(parameters)] * parameters.backward]
 
     def signatures(self, parameters: NormParameters) -> Sequence[Signature]:
         return [parameters.signature]
@@ -49,7 +54,7 @@ class NormFamily(Family[NormParameters]):
     def template_variables(
         self, parameters: NormParameters, tiles: Mapping[str, Sequence[Any]]
     ) -> Mapping[str, Any]:
-        return variables(parameters, tiles["norm"])
+        return variables(parameters, tiles["norm"]) | {"norm": backward.variables(parameters)}
 
 
 class RmsNorm(NormFamily):

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
+from kgen.families.norm import backward
 from kgen.families.norm.parameters import NormParameters
 from kgen.families.norm.reference import Reference, builtin
 from kgen.families.norm.tiles import BATCHES
@@ -25,6 +26,7 @@ class NormHarness(SignatureHarness):
         super().__init__(parameters, [parameters.signature])
         # Enough rows to span several programs of any tile, and to end in a partial one.
         self.normal_size = self.value_size = max(16_384 // parameters.hidden_size, 4) + 1
+        self.gradient_size = 17 * backward.stage(parameters).usual_rows + 1
 
     def reference(self) -> Implementation:
         return Reference(self.parameters)

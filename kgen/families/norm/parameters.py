@@ -6,8 +6,8 @@ from typing import ClassVar
 from kgen.kit import fields
 from kgen.kit.dtypes import DType
 from kgen.kit.errors import KgenError
-from kgen.kit.family import coerce_field
-from kgen.kit.signature import Signature, Tensor
+from kgen.kit.family import backward_field, coerce_field
+from kgen.kit.signature import Gradients, Signature, Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,9 +18,14 @@ class NormParameters:
     out_dtype: DType = fields.dtype("Of the output.", fields.same_as("dtype"))
     eps: float = fields.real("Added under the square root.", 0, 1, 1e-5, affects_speed=False)
     coerce: bool = coerce_field()
+    backward: bool = backward_field()
 
     fused: ClassVar[bool] = False
     centred: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        if self.backward and self.coerce:
+            raise KgenError("backward: coerce would hide its conversions from autograd")
 
     @property
     def offset(self) -> float:
@@ -55,6 +60,22 @@ class NormParameters:
         return ["weight", *["bias"] * self.has_bias]
 
     @property
+    def saved_rows(self) -> list[str]:
+        """For the backward pass. A sum stands for its terms if it is what was normalized."""
+        if self.returns_sum and (self.rounds_early or self.dtype == DType.FLOAT32):
+            return ["total"]
+        return self.row_inputs if self.fused else ["x"]
+
+    @property
+    def gradients(self) -> Gradients:
+        first, *residual = self.row_inputs
+        return Gradients(
+            of=(first, *self.vectors),
+            saves=(*self.saved_rows, "weight"),
+            same_as=dict.fromkeys(residual, first if self.fused else "out"),
+        )
+
+    @property
     def signature(self) -> Signature:
         rows = Tensor("... HIDDEN", self.dtype, strided=True)
         results = {"out": Tensor("... HIDDEN", self.out_dtype, strided=True)}
@@ -74,6 +95,7 @@ class NormParameters:
             launcher="_normalize",
             takes_out=not self.in_place,
             coerce=self.coerce,
+            gradients=self.gradients if self.backward else None,
         )
 
 
@@ -135,6 +157,9 @@ class FusedAddRmsNormParameters(_RmsParameters):
     fused = True
 
     def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.in_place and self.backward:
+            raise KgenError("backward: residual = inplace overwrites what it needs; use return")
         if self.in_place and self.out_dtype != self.dtype:
             raise KgenError(f"out_dtype: residual = inplace needs it to be {self.dtype}")
         if self.in_place and self.coerce:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from kgen.families.norm.parameters import NormParameters
-from kgen.kit.tensors import torch_dtype, widen
+from kgen.kit.tensors import rounded, torch_dtype, widen
 
 
 class Reference:
@@ -54,7 +54,7 @@ class Reference:
         return result.to(self.out_dtype), x.to(self.dtype) if p.returns_sum else x
 
     def _round_early(self, value: torch.Tensor) -> torch.Tensor:
-        return value.to(self.dtype).to(value.dtype) if self.parameters.rounds_early else value
+        return rounded(value, self.dtype) if self.parameters.rounds_early else value
 
 
 def builtin(parameters: NormParameters) -> Any:

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from kgen.families.rope import backward
+from kgen.families.rope.backward import DifferentiableRopeParameters
 from kgen.families.rope.parameters import RopeParameters
 from kgen.kit.family import Bucket, Family, Stage, next_power_of_two, num_warps_field, pdl_field
 from kgen.kit.signature import Signature
@@ -36,33 +38,36 @@ class RopeStage(Stage[Tile]):
         return [Tile(warps, target.pdl) for warps in (2, 4, 8, 16)]
 
 
-class Rope(Family[RopeParameters]):
+class Rope(Family[DifferentiableRopeParameters]):
     name = "rope"
     summary = "Rotary position embedding of queries and keys, with their RMSNorm"
-    parameters_type = RopeParameters
-    tile_types = (Tile,)
+    parameters_type = DifferentiableRopeParameters
+    tile_types = (Tile, backward.BackwardTile)
+    optional_stages = ("backward",)
     template = "rope.py.jinja"
     kernel_templates = (template, "rope/heads.py.jinja")
+    backward_template = backward.TEMPLATE
 
-    def stages(self, parameters: RopeParameters) -> Sequence[Stage[Any]]:
-        return [RopeStage(parameters)]
+    def stages(self, parameters: DifferentiableRopeParameters) -> Sequence[Stage[Any]]:
+        return [RopeStage(parameters), *[backward.BackwardStage(parameters)] * parameters.backward]
 
-    def signatures(self, parameters: RopeParameters) -> Sequence[Signature]:
+    def signatures(self, parameters: DifferentiableRopeParameters) -> Sequence[Signature]:
         return [parameters.signature]
 
-    def harness(self, parameters: RopeParameters) -> "Harness":
+    def harness(self, parameters: DifferentiableRopeParameters) -> "Harness":
         from kgen.families.rope.harness import RopeHarness
 
         return RopeHarness(parameters, [parameters.signature])
 
-    def name_parts(self, parameters: RopeParameters) -> Mapping[str, str]:
+    def name_parts(self, parameters: DifferentiableRopeParameters) -> Mapping[str, str]:
         return parameters.name_parts
 
     def template_variables(
-        self, parameters: RopeParameters, tiles: Mapping[str, Sequence[Any]]
+        self, parameters: DifferentiableRopeParameters, tiles: Mapping[str, Sequence[Any]]
     ) -> Mapping[str, Any]:
         tensors = [*parameters.signature.tensors, *parameters.signature.results]
-        return {**parameters.variables, "tensors": tensors}
+        names = {"tensors": tensors, "backward_parameters": parameters.backward_parameters}
+        return parameters.variables | names
 
 
 FAMILIES = (Rope(),)

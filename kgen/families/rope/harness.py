@@ -31,6 +31,7 @@ def rotated(
 
 class RopeHarness(SignatureHarness):
     bench_sizes = (1, 64, 2048, 16_384)
+    gradient_size = 67
 
     def run(
         self,

@@ -1,10 +1,13 @@
 """A harness whose inputs, cases, refusals and workloads follow from a family's signatures."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from kgen.kit.buckets import Size
 from kgen.kit.derived.cases import DerivedCases
+from kgen.kit.derived.gradient_cases import GradientCases
+from kgen.kit.derived.gradient_promises import GradientPromises
 from kgen.kit.derived.promises import DerivedPromises
 from kgen.kit.derived.recipe import Recipe
 from kgen.kit.derived.subject import Subject
@@ -21,6 +24,7 @@ class SignatureHarness(Subject, Harness):
     """
 
     bench_sizes: Sequence[Size] = (1, 64, 4096)
+    _differentiates = False
 
     def __init__(self, parameters: Any, signatures: Sequence[Signature]) -> None:
         self.parameters, self.signatures = parameters, signatures
@@ -32,14 +36,29 @@ class SignatureHarness(Subject, Harness):
         return {"torch": self.reference(), "torch.compile": Compiled(self.reference())}
 
     def sample(self, size: Size) -> Case:
-        return self.case(self.describe(size), self.recipe(size, shrunk=False))
+        return self._ordinary(self.describe(size), self.recipe(size, shrunk=False))
 
     def quick_sample(self) -> Case:
-        return self.case("sample", self.recipe(self.layout_size))
+        return self._ordinary("sample", self.recipe(self.layout_size))
+
+    def with_gradients(self) -> Harness | None:
+        twin = copy.copy(self)
+        twin._differentiates = True
+        return twin if self.signatures[0].gradients else None
+
+    def gradient_case(self, name: str, recipe: Recipe, **options: Any) -> Case:
+        """Like `case`, and then a backward pass to every argument that has a gradient."""
+        return GradientCases(self, recipe.signature).case(name, recipe, **options)
+
+    def _ordinary(self, name: str, recipe: Recipe) -> Case:
+        return (self.gradient_case if self._differentiates else self.case)(name, recipe)
 
     def workload(self, size: Size) -> Workload:
         recipe = self.recipe(size, shrunk=False)
-        return Workload(self.sample(size), recipe.signature.bytes_moved(recipe.lengths))
+        moved = recipe.signature.bytes_moved(recipe.lengths)
+        if self._differentiates:
+            moved += recipe.signature.bytes_moved_backward(recipe.lengths)
+        return Workload(self.sample(size), moved)
 
     def cases(self, limits: Sequence[Size]) -> Iterator[Case]:
         arguments = (a for each in self.signatures for a in each.arguments.values())
@@ -47,11 +66,15 @@ class SignatureHarness(Subject, Harness):
         for signature in self.signatures:
             if signature not in opaque:
                 yield from DerivedCases(self, signature).all(limits)
+            if signature.gradients:
+                yield from GradientCases(self, signature).all()
         yield from self.own_cases(limits)
 
     def promises(self) -> Iterator[Promise]:
         for signature in self.signatures:
             yield from DerivedPromises(self, signature).all()
+            if signature.gradients:
+                yield from GradientPromises(self, signature).all()
         yield from self.own_promises()
 
     def own_cases(self, limits: Sequence[Size]) -> Iterable[Case]:

@@ -146,7 +146,7 @@ class DerivedCases:
         for size in dict.fromkeys((self._subject.layout_size, 2)):
             recipe = self._subject.recipe(size, self._signature)
             total = tensor.shape(recipe.lengths)[0]
-            for parts in dict.fromkeys(_ways_to_cut(total, tensor)):
+            for parts in dict.fromkeys(ways_to_cut(total, tensor)):
                 name = f"{self._subject.describe(size)} in parts of {parts}"
                 yield self._case(name, recipe.but(parts=parts), since=2, everywhere=size == 2)
         if len(parts) > 1:
@@ -191,7 +191,7 @@ class DerivedCases:
         return self._subject.case(prefix + name, recipe, **options)
 
 
-def _ways_to_cut(total: int, tensor: Tensor) -> list[tuple[int, ...]]:
+def ways_to_cut(total: int, tensor: Tensor) -> list[tuple[int, ...]]:
     """Like q, k and v, and then at places that no block divides."""
     if tensor.equal_parts:
         return [(total // tensor.parts,) * tensor.parts]

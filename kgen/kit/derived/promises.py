@@ -15,7 +15,7 @@ from kgen.kit.derived.recipe import Recipe
 from kgen.kit.derived.subject import Subject
 from kgen.kit.harness import Implementation, Promise, Reach
 from kgen.kit.refusals import expect_refusal
-from kgen.kit.signature import LEADING, Group, Signature, Tensor
+from kgen.kit.signature import LEADING, Group, Signature, Tensor, unprepared
 from kgen.kit.tensors import Tensors
 
 # Wrong values for one tensor, given its name, what the signature says of it, and the right one.
@@ -133,8 +133,10 @@ class DerivedPromises:
         return set()
 
     def _needing_gradients(self, name: str, _: Tensor | None, good: torch.Tensor) -> list[Any]:
-        backward = self._signature.backward
-        if not good.is_floating_point() or (backward and f"grad_{name}" in backward.results):
+        signature = self._signature
+        groups = [n for n, a in signature.arguments.items() if isinstance(unprepared(a), Group)]
+        owners = [name] if name in self._declared else groups
+        if not good.is_floating_point() or any(map(signature.has_gradient, owners)):
             return []
         return [good.clone().requires_grad_()]
 

@@ -1,7 +1,9 @@
 """What derived cases need to know of a family beyond its signatures, and how a recipe is called."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -15,7 +17,7 @@ from kgen.kit.buckets import Size
 from kgen.kit.compare import Tolerance
 from kgen.kit.derived.recipe import Recipe
 from kgen.kit.harness import Call, Case, Implementation
-from kgen.kit.signature import Prepared, Scalar, Signature
+from kgen.kit.signature import LEADING, Prepared, Scalar, Signature
 from kgen.kit.tensors import Tensors, Values
 
 
@@ -26,6 +28,9 @@ class Subject:
     normal_size: Size = 17
     value_size: Size = 5
     layout_size: Size = 4
+    # Those at which a backward kernel's programs take several turns: interpreted, and on a GPU.
+    gradient_size: Size = 17
+    largest_gradient_size: Size = 4099
 
     def usual_values(self, recipe: Recipe) -> Mapping[str, Values]:
         """For any tensors that should not be standard normal."""
@@ -45,6 +50,12 @@ class Subject:
 
     def tolerance(self, recipe: Recipe) -> Tolerance:
         return Tolerance()
+
+    def gradient_tolerance(self, recipe: Recipe) -> Tolerance:
+        """A weight's gradient is a float32 sum over the rows, which may come in another order."""
+        usual, rows = self.tolerance(recipe), recipe.lengths.get(LEADING, ())
+        assert isinstance(rows, tuple)
+        return replace(usual, noise=max(usual.noise, math.sqrt(math.prod(rows)) * 2.0**-23))
 
     def shrunk(self) -> Mapping[str, int]:
         """Smaller lengths of fixed axes for most cases, where the real ones would take too long."""

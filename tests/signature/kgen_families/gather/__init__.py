@@ -1,7 +1,7 @@
 """A family that uses what no built-in one does yet.
 
-It has packed and FP8 tensors, indices, state, an alias, a backward pass, buckets over two axes, and
-a library of device functions.
+It has packed and FP8 tensors, indices, state, an alias, gradients for a dict of weights, buckets
+over two axes, and a library of device functions.
 """
 
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from kgen.kit import fields
 from kgen.kit.dtypes import DType, Storage
 from kgen.kit.family import Bucket, Family, Stage, num_warps_field
-from kgen.kit.signature import Scalar, Signature, Tensor
+from kgen.kit.signature import Gradients, Group, Prepared, Scalar, Signature, Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +46,7 @@ class Gather(Family):
 
     def signatures(self, parameters):
         sizes, rows = {"WIDTH": parameters.width}, Tensor("... WIDTH", DType.FLOAT32)
+        shapes = dict.fromkeys(("scale", "shift"), (parameters.width,))
         run = Signature(
             arguments={
                 "table": Tensor("entries WIDTH", Storage.PACKED_INT4),
@@ -58,22 +59,23 @@ class Gather(Family):
             sizes=sizes,
             takes_out=True,
         )
-        backward = Signature(
-            name="square_backward",
-            arguments={"grad_y": rows, "x": rows, "factor": Scalar(float, example=0.5)},
-            results={"grad_x": rows},
+        pack = Signature(
+            name="pack",
+            arguments={"weights": Group("WEIGHT_SHAPES", shapes, (DType.FLOAT32,))},
+            results={"buffer": Tensor("2 WIDTH", DType.FLOAT32)},
             sizes=sizes,
-            launcher="_launch_square_backward",
+            launcher="_stack",
+            wrapper="Packed",
         )
         square = Signature(
             name="square",
-            arguments={"x": rows, "factor": Scalar(float, example=0.5)},
+            arguments={"x": rows, "weights": Prepared(pack), "factor": Scalar(float, example=0.5)},
             results={"y": rows},
             sizes=sizes,
             launcher="_launch_square",
-            backward=backward,
+            gradients=Gradients(of=("x", "weights"), saves=("x", "weights"), keeps=("squares",)),
         )
-        return [run, square, backward]
+        return [run, square, pack]
 
     def stages(self, parameters):
         return [TokenStage()]

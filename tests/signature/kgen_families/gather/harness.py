@@ -13,8 +13,5 @@ class GatherHarness(SignatureHarness):
         seen[1:] += ids.shape[1]
         return residual + rows[ids.long()]
 
-    def square(self, x, factor):
-        return factor * x * x
-
-    def square_backward(self, grad_y, x, factor):
-        return 2 * factor * grad_y * x
+    def square(self, x, weights, factor):
+        return factor * x * x * weights["scale"] + weights["shift"]

@@ -1,0 +1,94 @@
+"""Each family's backward pass, by the verifier's cases and promises."""
+
+from itertools import product
+
+import pytest
+from support import assert_passes_ruff, assert_refused
+
+from kgen.kit.harness import Reach
+from kgen.kit.tensors import Tensors
+from kgen.runtime import loader
+from kgen.verify import cases
+
+ROPE = {"family": "rope", "heads": 6, "kv_heads": 3, "head_dim": 24}
+FUSED = {"family": "fused_add_rmsnorm", "hidden_size": 2048, "residual": "return"}
+USUAL = {
+    "layernorm": {"family": "layernorm", "hidden_size": 1500},
+    "llama's add and norm": FUSED | {"rounding": "llama"},
+    "rope with norms": ROPE | {"qk_norm": "head", "rotary_dim": 8},
+}
+OTHERS = {
+    "narrow rows": {"family": "rmsnorm", "hidden_size": 3, "dtype": "fp32"},
+    "a sum that is made again": FUSED | {"dtype": "fp16", "weight_dtype": "fp32"},
+    "a dropped sum": FUSED | {"residual": "discard", "rounding": "llama"},
+    "wide layernorm": {"family": "layernorm", "hidden_size": 9000, "dtype": "fp32", "bias": False},
+    "wide gemma": {
+        "family": "rmsnorm",
+        "hidden_size": 12_288,
+        "epilogue": "add",
+        "weight_offset": 1,
+    },
+    "rope": ROPE,
+    "rope in pairs": ROPE | {"rope": "pairs", "qk_norm": "all", "weight_offset": 1},
+}
+
+
+@pytest.mark.parametrize("entry", USUAL.values(), ids=USUAL)
+def test_gradients_are_right(entry, write_kernel, device):
+    kernel = write_kernel(**entry, backward=True)
+    module, harness = (
+        loader.load_file(kernel.path),
+        kernel.spec.family.harness(kernel.spec.parameters),
+    )
+    for case in harness.cases([]):
+        if case.name.startswith("gradients") and case.reach == Reach.ANYWHERE:
+            cases.check(case, module, cases.expect(case, harness.reference(), device, 0), device, 0)
+    for promise in harness.promises():
+        if promise.name.startswith("gradients") and promise.reach == Reach.ANYWHERE:
+            promise.check(module, Tensors(device))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("entry", USUAL.values(), ids=USUAL)
+def test_a_backward_pass_compiles(entry, write_kernel, assert_verifies):
+    assert_verifies(write_kernel(**entry, backward=True), only="gradients: normal")
+
+
+@pytest.mark.parametrize("entry", OTHERS.values(), ids=OTHERS)
+def test_another_form_is_right(entry, write_kernel, device):
+    kernel = write_kernel(**entry, backward=True)
+    harness = kernel.spec.family.harness(kernel.spec.parameters)
+    case = harness.with_gradients().quick_sample()
+    expected = cases.expect(case, harness.reference(), device, 0)
+    assert any(name.startswith("result['grad ") for name in expected.own)
+    cases.check(case, loader.load_file(kernel.path), expected, device, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("entry", (USUAL | OTHERS).values(), ids=USUAL | OTHERS)
+def test_verifies(entry, write_kernel, assert_verifies):
+    assert_verifies(write_kernel(**entry, backward=True))
+
+
+def test_every_form_passes_ruff(write_kernel, tmp_path):
+    norms = [
+        {"family": "layernorm"},
+        {"family": "rmsnorm", "epilogue": "add", "weight_offset": 1},
+        *(FUSED | {"residual": r, "rounding": "llama"} for r in ("discard", "return")),
+        FUSED,
+    ]
+    entries = [norm | {"hidden_size": size} for norm, size in product(norms, (100, 128, 2**20 - 1))]
+    for number, entry in enumerate([*entries, *USUAL.values(), *OTHERS.values()]):
+        write_kernel(**entry, backward=True, name=f"k{number}")
+    assert_passes_ruff(tmp_path)
+
+
+def test_a_file_without_gradients_has_no_trace_of_them(write_kernel):
+    text = write_kernel("rmsnorm", hidden_size=64, backward=False).path.read_text()
+    assert "backward =" not in text and "_backward" not in text
+
+
+@pytest.mark.parametrize("option", ["--coerce", "--residual=inplace"])
+def test_what_would_lose_gradients_is_refused(option, kgen):
+    result = kgen("render", "fused_add_rmsnorm", "--hidden-size", 64, "--backward", option)
+    assert_refused(result, "backward")

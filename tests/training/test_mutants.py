@@ -1,0 +1,81 @@
+"""The faults of backward passes that users have met elsewhere. The verifier must find each."""
+
+import pytest
+from support import edit
+
+from kgen.verify import mutation
+from kgen.verify.job import Options, perform
+from kgen.verify.report import Check
+from kgen.verify.verifier import Verifier, plan
+
+NORM = {"family": "rmsnorm", "hidden_size": 2048}
+FUSED = NORM | {"family": "fused_add_rmsnorm", "residual": "return"}
+ROPE = {"family": "rope", "heads": 4, "kv_heads": 2, "head_dim": 16, "qk_norm": "head"}
+STORE = "            tl.store(grad_x_ptr + at, grad_x, mask)\n"
+
+# Each is a file, its edit, and the check that finds it.
+FAULTS = {
+    "an overwritten incoming gradient": (
+        NORM,
+        (STORE, STORE + STORE.replace("grad_x_ptr", "grad_out_ptr")),
+        "normal",
+    ),
+    "an overwritten saved tensor": (
+        FUSED | {"rounding": "llama"},
+        (STORE, STORE + STORE.replace("grad_x_ptr", "x_ptr")),
+        "nothing saved or incoming is overwritten",
+    ),
+    "the sum's own gradient is lost": (FUSED, ("grad_x += ", "grad_x += 0 * "), "only from total"),
+    "a residual that alone wants one": (
+        FUSED,
+        ("needs[0] or needs[1]", "needs[0]"),
+        "only of residual",
+    ),
+    "a sum in 16 bits": (
+        NORM,
+        (
+            "weight_sums += grad_out * normalized",
+            "weight_sums += (grad_out * normalized).to(tl.bfloat16)",
+        ),
+        "normal",
+    ),
+    "only the last turn counts": (NORM, ("weight_sums += ", "weight_sums = "), "several turns"),
+    "an unwritten gradient": (NORM, (STORE, STORE.replace("mask", "row < rows - 1")), "normal"),
+    "ignored strides": (NORM, ("_dense(grad_out)", "grad_out"), "transposed incoming"),
+    "a silent second derivative": (
+        NORM,
+        ("    _check_first_derivative()\n", ""),
+        "a second derivative is refused",
+    ),
+    "the forward turn": (ROPE, ("partner, -partner", "-partner, partner"), "normal"),
+}
+
+
+@pytest.mark.parametrize(("entry", "change", "name"), FAULTS.values(), ids=FAULTS)
+def test_a_fault_is_found(entry, change, name, write_kernel, interpreter_worker):
+    kernel = write_kernel(**entry, backward=True)
+    job = next(plan(kernel, Options(only=f"gradients: {name}"), gpu=None))
+
+    def outcomes():
+        return [e for e in interpreter_worker.stream(perform, job) if isinstance(e, Check)]
+
+    assert {check.status for check in outcomes()} == {"passed"}
+    edit(kernel.path, *change)
+    assert {check.status for check in outcomes()} == {"failed"}
+
+
+def test_the_generator_breaks_backward_kernels_and_products(write_kernel):
+    text = write_kernel(**NORM, backward=True).path.read_text()
+    broken = {mutant.before for mutant in mutation.sample(text, 1000)}
+    assert {"normalized * along", "_sum_rows(weight_sums, grad_weight)"} <= broken
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("entry", [FUSED, ROPE], ids=lambda entry: entry["family"])
+def test_most_generated_mutants_fail(entry, write_kernel):
+    kernel = write_kernel(**entry, backward=True)
+    with Verifier(use_gpu=False) as verifier:
+        report = verifier.verify(kernel, Options())
+        mutants = mutation.sample(kernel.path.read_text(), 30, unexecuted=report.unexecuted)
+        survivors = list(map(str, mutation.survivors(verifier, kernel, mutants)))
+    assert report.passed and len(survivors) <= 3, survivors
