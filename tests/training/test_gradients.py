@@ -12,7 +12,9 @@ from kgen.verify import cases
 
 ROPE = {"family": "rope", "heads": 6, "kv_heads": 3, "head_dim": 24}
 FUSED = {"family": "fused_add_rmsnorm", "hidden_size": 2048, "residual": "return"}
+GEMM = {"family": "gemm", "n": 48, "k": 40, "dtype": "bf16"}
 USUAL = {
+    "a gated gemm": GEMM | {"epilogue": "silu_mul", "prologue": "rmsnorm"},
     "layernorm": {"family": "layernorm", "hidden_size": 1500},
     "llama's add and norm": FUSED | {"rounding": "llama"},
     "rope with norms": ROPE | {"qk_norm": "head", "rotary_dim": 8},
@@ -29,6 +31,11 @@ OTHERS = {
         "weight_offset": 1,
     },
     "rope": ROPE,
+    "a plain gemm": GEMM | {"dtype": "fp32"},
+    "a gemm that adds": GEMM | {"epilogue": "add", "bias": True, "alpha": 0.3, "dtype": "fp16"},
+    "gelu": GEMM | {"epilogue": "gelu", "bias": True, "alpha": -2},
+    "geglu": GEMM | {"epilogue": "gelu_tanh_mul", "prologue": "rmsnorm", "weight_offset": 1},
+    "few rows": GEMM | {"prologue": "rmsnorm", "rounding": "llama", "early_loads": True},
     "rope in pairs": ROPE | {"rope": "pairs", "qk_norm": "all", "weight_offset": 1},
 }
 

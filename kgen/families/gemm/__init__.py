@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from kgen.families.gemm import backward
 from kgen.families.gemm.parameters import GemmParameters
 from kgen.families.gemm.rows import RowsStage, RowsTile
 from kgen.families.gemm.stage import GemmStage
@@ -19,16 +20,18 @@ class Gemm(Family[GemmParameters]):
     name = "gemm"
     summary = "A @ B.T, with a norm prologue, a bias and a fused epilogue"
     parameters_type = GemmParameters
-    tile_types = (Tile, RowsTile)
-    optional_stages = ("rows",)
+    tile_types = (Tile, RowsTile, *backward.TILE_TYPES)
+    optional_stages = ("rows", *backward.STAGES)
     template = "gemm.py.jinja"
+    backward_template = backward.TEMPLATE
     kernel_templates = tuple(
         f"gemm/{name}.py.jinja"
         for name in ("scheduler", "loaders", "strips", "loop", "epilogues", "kernels")
     )
 
     def stages(self, parameters: GemmParameters) -> Sequence[Stage[Any]]:
-        return [GemmStage(parameters), *[RowsStage(parameters)] * parameters.early_loads]
+        few_rows = [RowsStage(parameters)] * parameters.early_loads
+        return [GemmStage(parameters), *few_rows, *backward.stages(parameters)]
 
     def early_pointers(self, parameters: GemmParameters) -> Sequence[str]:
         return ("b0_ptr", "b1_ptr", "b2_ptr") if parameters.early_loads else ()
@@ -57,7 +60,7 @@ class Gemm(Family[GemmParameters]):
     def template_variables(
         self, parameters: GemmParameters, tiles: Mapping[str, Sequence[Any]]
     ) -> Mapping[str, Any]:
-        return variables(parameters, tiles["gemm"])
+        return variables(parameters, tiles["gemm"]) | backward.variables(parameters)
 
 
 FAMILIES = (Gemm(),)

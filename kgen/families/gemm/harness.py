@@ -8,6 +8,7 @@ from functools import partial
 import triton
 
 from kgen.families.gemm import shrinking
+from kgen.families.gemm.backward_reference import DifferentiableReference
 from kgen.families.gemm.parameters import GemmParameters, Product
 from kgen.families.gemm.promises import GemmPromises
 from kgen.families.gemm.reference import Builtin, Linear, Reference
@@ -53,12 +54,10 @@ class ProductHarness(SignatureHarness):
         }
 
     def tolerance(self, recipe: Recipe) -> Tolerance:
-        """A float32 sum of K terms in another order. Tensor cores also truncate every 16 terms."""
-        k, truncates = _depth(recipe), self.parameters.dtype.itemsize == 2
-        return Tolerance(noise=max(4, math.sqrt(k), k / 64 * truncates) * 2.0**-23)
+        return Tolerance(noise=_noise(_depth(recipe), self.parameters))
 
     def workload(self, size: int) -> Workload:
-        flops = 2 * size * self.parameters.n * self.parameters.k
+        flops = 2 * size * self.parameters.n * self.parameters.k * self.passes
         return replace(super().workload(size), matrix_flops=flops)
 
     def cases(self, limits: Sequence[int]) -> Iterator[Case]:
@@ -75,7 +74,13 @@ class GemmHarness(ProductHarness):
         self.normal_size = min(3, most_rows(parameters)) if parameters.early_loads else 3
 
     def reference(self) -> Implementation:
-        return Reference(self.parameters)
+        return (DifferentiableReference if self.parameters.backward else Reference)(self.parameters)
+
+    def gradient_tolerance(self, recipe: Recipe) -> Tolerance:
+        """A's gradient is a sum of N terms."""
+        usual, n = super().gradient_tolerance(recipe), recipe.lengths["N"]
+        assert isinstance(n, int)
+        return replace(usual, noise=max(usual.noise, _noise(n, self.parameters)))
 
     def peers(self) -> Mapping[str, Implementation]:
         p = self.parameters
@@ -135,6 +140,11 @@ class GemmHarness(ProductHarness):
     def own_promises(self) -> Iterator[Promise]:
         p = self.parameters
         return GemmPromises(p, self).all(not p.coerce, p.batch_invariant)
+
+
+def _noise(terms: int, p: Product) -> float:
+    """Of a float32 sum in another order. Tensor cores also truncate every 16 terms."""
+    return max(4, math.sqrt(terms), terms / 64 * (p.dtype.itemsize == 2)) * 2.0**-23
 
 
 def _depth(recipe: Recipe) -> int:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from kgen.kit import fields
 from kgen.kit.dtypes import DType
 from kgen.kit.errors import KgenError
-from kgen.kit.family import coerce_field
-from kgen.kit.signature import Signature, Tensor
+from kgen.kit.family import backward_field, coerce_field
+from kgen.kit.signature import Gradients, Signature, Tensor
 
 
 class Operands(NamedTuple):
@@ -121,11 +121,16 @@ class Product:
 class GemmParameters(Product):
     batch_invariant: bool = fields.flag("Give a row the same bits in a batch of any size.")
     coerce: bool = coerce_field()
+    backward: bool = backward_field()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.early_loads and self.batch_invariant:
             raise KgenError("early_loads: its kernel adds in another order than batch_invariant's")
+        if self.backward and self.coerce:
+            raise KgenError("backward: coerce would hide its conversions from autograd")
+        if self.backward and self.batch_invariant and self.activation:
+            raise KgenError("backward: before an activation, its product is not batch_invariant")
 
     @cached_property
     def operands(self) -> Operands:
@@ -134,7 +139,15 @@ class GemmParameters(Product):
     @cached_property
     def signature(self) -> Signature:
         B = Tensor("N K", self.dtype, strided=True, parts=self.most_parts, equal_parts=self.gated)
-        return replace(self.signature_with({"B": B}), coerce=self.coerce)
+        gradients = self.gradients if self.backward else None
+        return replace(self.signature_with({"B": B}), coerce=self.coerce, gradients=gradients)
+
+    @property
+    def gradients(self) -> Gradients:
+        names = ("A", "B", *["bias"] * self.bias, *["norm_weight"] * self.normalizes)
+        keeps = ("product",) if self.activation else ()
+        same_as = {"residual": "out"} if self.adds else {}
+        return Gradients(of=names, saves=names, keeps=keeps, same_as=same_as)
 
     @property
     def aligned(self) -> bool:

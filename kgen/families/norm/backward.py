@@ -19,9 +19,10 @@ def variables(
     width: str = "HIDDEN",
     function: str = "_normalize_backward",
     table: str = "BACKWARD_TILES",
+    always_masks: bool = False,
 ) -> dict[str, Any]:
     """Another family names its own constant for the width, its launcher, and its tiles."""
-    wide, ragged = p.hidden_size > _WIDEST_BLOCK, p.hidden_size % _block(p) != 0
+    wide, ragged = p.hidden_size > _WIDEST_BLOCK, always_masks or p.hidden_size % _block(p) != 0
     sources = ["x", "residual"][: len(p.saved_rows)]
     totals = ["grad_total"] * p.returns_sum
     read = ["grad_out", *sources, "weight", *totals]

@@ -46,6 +46,11 @@ class SignatureHarness(Subject, Harness):
         twin._differentiates = True
         return twin if self.signatures[0].gradients else None
 
+    @property
+    def passes(self) -> int:
+        """How many products a workload takes for each one of its forward pass."""
+        return 3 if self._differentiates else 1
+
     def gradient_case(self, name: str, recipe: Recipe, **options: Any) -> Case:
         """Like `case`, and then a backward pass to every argument that has a gradient."""
         return GradientCases(self, recipe.signature).case(name, recipe, **options)

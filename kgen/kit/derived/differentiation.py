@@ -1,6 +1,7 @@
 """One call and its backward pass, on a generated module or on the reference."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 from kgen.kit import tensors as kinds
 from kgen.kit.compare import leaves, named_leaves
 from kgen.kit.derived.recipe import Recipe
-from kgen.kit.derived.subject import Subject
+from kgen.kit.derived.subject import Subject, changed_sizes, resized
 from kgen.kit.harness import Implementation
 from kgen.kit.tensors import Tensors
 
@@ -40,6 +41,8 @@ class Differentiation:
             arguments[str(signature.out)] = arguments[str(signature.out)].detach()
         self.arguments = arguments
         self.call = subject.call(implementation, recipe, tensors, arguments)
+        sizes = changed_sizes(recipe) if isinstance(implementation, ModuleType) else {}
+        self._grad = resized(implementation, sizes)(torch.autograd.grad)
         self.incoming = [_incoming(recipe, tensors, name) for name in signature.results]
 
     def forward(self) -> list[torch.Tensor]:
@@ -53,7 +56,7 @@ class Differentiation:
         places = [i for i, each in enumerate(results) if each.requires_grad]
         places = [i for i in places if used is None or i in used]
         outputs, incoming = ([each[i] for i in places] for each in (results, self.incoming))
-        found = torch.autograd.grad(
+        found = self._grad(
             outputs, list(self.inputs.values()), incoming, allow_unused=True, **options
         )
         return {

@@ -89,7 +89,7 @@ class Subject:
         def prepare(implementation: Implementation, tensors: Tensors) -> Call:
             return self.call(implementation, recipe, tensors, recipe.arguments(tensors))
 
-        if sizes := _changed_sizes(recipe):
+        if sizes := changed_sizes(recipe):
             name += ", at " + " and ".join(f"{axis} = {size}" for axis, size in sizes.items())
         options["since"] = max(options.get("since", 1), recipe.signature.since)
         return Case(name, prepare, self.tolerance(recipe), **options)
@@ -115,7 +115,7 @@ class Subject:
         if not isinstance(implementation, ModuleType):
             if recipe.parts or signature.out in keywords:
                 function = partial(_in_plain_form, function, signature)
-        elif sizes := _changed_sizes(recipe):
+        elif sizes := changed_sizes(recipe):
             function = resized(implementation, sizes)(function)
         return partial(function, *positional, **keywords)
 
@@ -129,7 +129,7 @@ def resized(module: ModuleType, sizes: Mapping[str, int]) -> Iterator[None]:
         yield
 
 
-def _changed_sizes(recipe: Recipe) -> dict[str, Any]:
+def changed_sizes(recipe: Recipe) -> dict[str, Any]:
     fixed = recipe.signature.sizes
     return {name: recipe.lengths[name] for name in fixed if recipe.lengths[name] != fixed[name]}
 
