@@ -57,6 +57,19 @@ VALID = {
         | {"query_scales": st.booleans(), "early_loads": st.booleans()},
         "normal",
     ),
+    "linear_cross_entropy": (
+        {
+            "hidden_size": st.integers(1, 100),
+            "vocab_size": st.integers(1, 5000),
+            "dtype": DTYPES,
+            "bias": st.booleans(),
+            "reduction": st.sampled_from(["mean", "sum", "none"]),
+            "label_smoothing": st.sampled_from([0, 0.1]),
+            "softcap": st.sampled_from([0, 30]),
+            "name": st.integers(0, 999).map("loss{}".format),
+        },
+        "gradients: normal",
+    ),
     "sampling": ({"vocab_size": st.integers(1, 20_000), "dtype": DTYPES}, "normal"),
     "trimul": (
         {

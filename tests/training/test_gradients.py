@@ -13,7 +13,9 @@ from kgen.verify import cases
 ROPE = {"family": "rope", "heads": 6, "kv_heads": 3, "head_dim": 24}
 FUSED = {"family": "fused_add_rmsnorm", "hidden_size": 2048, "residual": "return"}
 GEMM = {"family": "gemm", "n": 48, "k": 40, "dtype": "bf16"}
+LOSS = {"family": "linear_cross_entropy", "hidden_size": 24, "vocab_size": 700}
 USUAL = {
+    "the loss": LOSS,
     "a gated gemm": GEMM | {"epilogue": "silu_mul", "prologue": "rmsnorm"},
     "layernorm": {"family": "layernorm", "hidden_size": 1500},
     "llama's add and norm": FUSED | {"rounding": "llama"},
@@ -31,6 +33,9 @@ OTHERS = {
         "weight_offset": 1,
     },
     "rope": ROPE,
+    "a loss for each token": LOSS | {"reduction": "none", "bias": True, "dtype": "fp32"},
+    "a capped loss": LOSS | {"softcap": 3, "logit_scale": 0.5, "reduction": "sum"},
+    "a smoothed loss": LOSS | {"label_smoothing": 0.1, "ignore_index": 0, "dtype": "fp16"},
     "a plain gemm": GEMM | {"dtype": "fp32"},
     "a gemm that adds": GEMM | {"epilogue": "add", "bias": True, "alpha": 0.3, "dtype": "fp16"},
     "gelu": GEMM | {"epilogue": "gelu", "bias": True, "alpha": -2},
@@ -47,11 +52,17 @@ def test_gradients_are_right(entry, write_kernel, device):
         loader.load_file(kernel.path),
         kernel.spec.family.harness(kernel.spec.parameters),
     )
+
+    def selects(check):
+        """The other families' forward passes have tests of their own."""
+        is_new = entry is LOSS or check.name.startswith("gradients")
+        return is_new and check.reach == Reach.ANYWHERE
+
     for case in harness.cases([]):
-        if case.name.startswith("gradients") and case.reach == Reach.ANYWHERE:
+        if selects(case):
             cases.check(case, module, cases.expect(case, harness.reference(), device, 0), device, 0)
     for promise in harness.promises():
-        if promise.name.startswith("gradients") and promise.reach == Reach.ANYWHERE:
+        if selects(promise):
             promise.check(module, Tensors(device))
 
 

@@ -11,6 +11,7 @@ from kgen.verify.verifier import Verifier, plan
 NORM = {"family": "rmsnorm", "hidden_size": 2048}
 FUSED = NORM | {"family": "fused_add_rmsnorm", "residual": "return"}
 ROPE = {"family": "rope", "heads": 4, "kv_heads": 2, "head_dim": 16, "qk_norm": "head"}
+LOSS = {"family": "linear_cross_entropy", "hidden_size": 8, "vocab_size": 700, "reduction": "none"}
 STORE = "            tl.store(grad_x_ptr + at, grad_x, mask)\n"
 
 # Each is a file, its edit, and the check that finds it.
@@ -46,6 +47,16 @@ FAULTS = {
         NORM,
         ("    _check_first_derivative()\n", ""),
         "a second derivative is refused",
+    ),
+    "one weight for all tokens": (LOSS, ("scales_ptr + token", "scales_ptr"), "normal"),
+    "an ignored token has a gradient": (LOSS, ("IGNORE_INDEX, 0.0, tl", "-1, 0.0, tl"), "normal"),
+    "overwritten logits": (
+        LOSS,
+        (
+            "grad * scale, mask)\n",
+            "grad * scale, mask)\n    tl.store(logits_ptr + at, grad, mask)\n",
+        ),
+        "nothing saved or incoming is overwritten",
     ),
     "the forward turn": (ROPE, ("partner, -partner", "-partner, partner"), "normal"),
 }

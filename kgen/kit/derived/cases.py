@@ -104,7 +104,8 @@ class DerivedCases:
             yield self._case(layout.__name__.replace("_", " "), self._laid_out(base, mixed))
         yield self._case("misaligned", self._laid_out(base, dict.fromkeys(names, kinds.misaligned)))
 
-        batched = {n: t for n, t in self._tensors.items() if not t.shapes[0][0].is_fixed}
+        shaped = {n: t for n, t in self._tensors.items() if t.shapes[0]}
+        batched = {n: t for n, t in shaped.items() if not t.shapes[0][0].is_fixed}
         read = [n for n in batched if n in self._signature.tensors and not batched[n].is_written]
         if read:
             repeating = self._laid_out(base, dict.fromkeys(read, kinds.broadcast_rows))
