@@ -15,24 +15,28 @@ def _unit(dtype):
 
 
 @triton.jit
-def _plane(words, zeros, PLANE: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr):
-    """Exactly `(integer - zeros) * _unit(DTYPE)`, for both halves of a word along a new axis.
+def _centered(bits, zeros, SHIFT: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr):
+    """Exactly `(integer - zeros) * _unit(DTYPE)`, of integers that are `SHIFT` bits up in `bits`.
 
-    Masked in place, an integer is a denormal float. So it takes an AND and an FMA, no conversion.
+    There they are denormal floats, so this takes one FMA and no conversion.
     """
-    SHIFT: tl.constexpr = PLANE * BITS % (16 if DTYPE.is_fp32() else 8)
-    MASK: tl.constexpr = (2**BITS - 1) << SHIFT
-    if DTYPE.is_fp32():
-        bits = tl.join(words & MASK, words >> 16 & MASK)
-    else:
-        pairs = words >> (PLANE * BITS - SHIFT) & (MASK << 16 | MASK)
-        bits = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
     factor = tl.full((), 2.0 ** (DTYPE.exponent_bias - SHIFT), DTYPE)
     if zeros is None:
         offset = tl.full((), -(2 ** (BITS - 1)) * _unit(DTYPE), DTYPE)
     else:
-        offset = tl.expand_dims(zeros.to(DTYPE) * -_unit(DTYPE), (2, 3))
+        offset = zeros.to(DTYPE) * -_unit(DTYPE)
+        for _ in tl.static_range(2, len(bits.shape)):
+            offset = tl.expand_dims(offset, -1)
     return tl.fma(bits.to(DTYPE, bitcast=True), factor, offset)
+
+
+@triton.jit
+def _plane(words, zeros, PLANE: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr):
+    """Both halves of each word, along a new axis. They stay in one register."""
+    SHIFT: tl.constexpr = PLANE * BITS % 8
+    pairs = words >> (PLANE * BITS - SHIFT) & ((2**BITS - 1) * 0x10001 << SHIFT)
+    halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
+    return _centered(halves, zeros, SHIFT, BITS, DTYPE)
 
 
 @triton.jit
@@ -56,16 +60,23 @@ def _integer_block(words, scales, zeros, BITS: tl.constexpr, DTYPE: tl.constexpr
 
 
 @triton.jit
-def _integer_sums(words, zeros, planes, BITS: tl.constexpr):
-    """Each run of `[rows, runs, 4]` words times one row of the input, before the run's scale.
+def _column(words, zeros, SHIFT: tl.constexpr, BITS: tl.constexpr):
+    return _centered(words & (2**BITS - 1) << SHIFT, zeros, SHIFT, BITS, tl.float32)
 
-    The input comes as a tuple of its planes, each `[1, runs, 8]` in float32.
+
+@triton.jit
+def _integer_sums(words, zeros, planes, BITS: tl.constexpr):
+    """Each run of `[runs, rows, 4]` words times one row of the input, before the run's scale.
+
+    The input comes as a tuple of its planes, each `[runs, 1, 8]` in float32.
     """
-    sums = _plane(words, zeros, 0, BITS, tl.float32) * planes[0].reshape(1, words.shape[1], 4, 2)
-    for index in tl.static_range(1, 16 // BITS):
-        inputs = planes[index].reshape(1, words.shape[1], 4, 2)
-        sums += _plane(words, zeros, index, BITS, tl.float32) * inputs
-    return tl.sum(tl.sum(sums, axis=3), axis=2) * (1 / _unit(tl.float32))
+    sums = tl.zeros(words.shape, tl.float32)
+    for index in tl.static_range(16 // BITS):
+        plane = planes[index]
+        inputs = tl.split(plane.reshape(plane.shape[0], plane.shape[1], 4, 2))
+        sums = tl.fma(_column(words, zeros, index * BITS, BITS), inputs[0], sums)
+        sums = tl.fma(_column(words >> 12, zeros, index * BITS + 4, BITS), inputs[1], sums)
+    return tl.sum(sums, axis=2) * (1 / _unit(tl.float32))
 
 
 @triton.jit
@@ -90,10 +101,20 @@ def _fp8_block(octets, scales, DTYPE: tl.constexpr):
 
 @triton.jit
 def _fp8_sums(octets, planes):
-    """Each run of `[rows, runs, 16]` bytes times one row of the input, before the run's scale.
+    """Each run of `[runs, rows, 16]` bytes times one row of the input, before the run's scale.
 
-    The input comes as a tuple of its planes, each `[1, runs, 8]` in float32.
+    The input comes as a tuple of its planes, each `[runs, 1, 8]` in float32.
     """
     values = _fp8_values(octets).to(tl.float32).reshape(octets.shape[0], octets.shape[1], 2, 8)
     low, high = tl.split(values.permute(0, 1, 3, 2))
     return tl.sum(low * planes[0] + high * planes[1], axis=2)
+
+
+@triton.jit
+def _finish_dots():
+    """Call it in each step of a loop whose dots take their left operand from registers.
+
+    On Hopper, Triton 3.6 otherwise lets the next step overwrite those while a dot still reads them.
+    """
+    if tl.target_info.cuda_capability_geq(9) and not tl.target_info.cuda_capability_geq(10):
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, False, 1)
