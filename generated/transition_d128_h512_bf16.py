@@ -13,7 +13,7 @@
 # activation = "swiglu"
 # bias = false
 # eps = 1e-05
-# checksum = "10de87a196e277e8"
+# checksum = "c4eef0c78da0647f"
 # ///
 """A transition with 512 hidden channels, which never leave the multiprocessor.
 
@@ -127,8 +127,15 @@ def _shuffle(rows):
 
     Doing this to both z and the weights leaves their product as it was.
     """
-    parts = rows.reshape(rows.shape[0], PADDED_DIM // (4 * VECTOR), 4, VECTOR // 2, 2)
-    return parts.permute(0, 1, 3, 2, 4).reshape(rows.shape[0], PADDED_DIM)
+    RUN: tl.constexpr = min(4 * VECTOR, rows.shape[1])  # what four threads have
+    parts = rows.reshape(rows.shape[0], rows.shape[1] // RUN, 4, RUN // 8, 2)
+    return parts.permute(0, 1, 3, 2, 4).reshape(rows.shape)
+
+
+@triton.jit
+def _by_quads(row_ptr, column):
+    """Addresses in which four threads share a row. They spread in the order of this hint."""
+    return tl.max_contiguous(row_ptr + column, [1, 1, 2, column.shape[3]])
 
 
 @triton.jit
@@ -149,8 +156,7 @@ def _load_z(row_ptr, inside):
     ROWS: tl.constexpr = 2 * row_ptr.shape[2]
     group = tl.arange(0, PADDED_DIM // (4 * VECTOR))[:, None, None, None]
     column = group * (4 * VECTOR) + tl.arange(0, 4 * VECTOR)[None, None, None, :]
-    # Threads spread over the axes in the order of this hint.
-    source = tl.max_contiguous(row_ptr + column, [1, 1, 2, 4 * VECTOR])
+    source = _by_quads(row_ptr, column)
     x = tl.load(source, inside, other=0.0).permute(2, 1, 0, 3)
     x = x.reshape(ROWS // 16, 8, 2, PADDED_DIM).permute(0, 2, 1, 3)
     x = _shuffle(x.reshape(ROWS, PADDED_DIM)).to(tl.float32)

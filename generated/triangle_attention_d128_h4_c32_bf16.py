@@ -16,7 +16,7 @@
 # transpose_bias = false
 # bias = false
 # eps = 1e-05
-# checksum = "d70459237a95a29a"
+# checksum = "b3b40c2108b8e745"
 # ///
 """Triangle attention around the starting node, with 4 heads of 32 channels.
 
@@ -64,6 +64,7 @@ MOST_KEYS = tl.constexpr(256)  # in a block of any tile
 LOG2E = tl.constexpr(1.4426950408889634)  # logits are in base 2
 SCALE = tl.constexpr(32**-0.5)
 MASKED = tl.constexpr(-1e30)  # so large that it absorbs any logit, as a model's -1e9 does
+LEAST_TOTAL = tl.constexpr(2.0**-60)  # of exponentials, beside which one that underflows is nothing
 
 # Packed weights are one buffer of rows, padded with zeros. It starts with to_q, to_k and to_v.
 PADDED_DIM = tl.constexpr(128)
@@ -215,8 +216,15 @@ def _shuffle(rows):
 
     Doing this to both z and the weights leaves their product as it was.
     """
-    parts = rows.reshape(rows.shape[0], PADDED_DIM // (4 * VECTOR), 4, VECTOR // 2, 2)
-    return parts.permute(0, 1, 3, 2, 4).reshape(rows.shape[0], PADDED_DIM)
+    RUN: tl.constexpr = min(4 * VECTOR, rows.shape[1])  # what four threads have
+    parts = rows.reshape(rows.shape[0], rows.shape[1] // RUN, 4, RUN // 8, 2)
+    return parts.permute(0, 1, 3, 2, 4).reshape(rows.shape)
+
+
+@triton.jit
+def _by_quads(row_ptr, column):
+    """Addresses in which four threads share a row. They spread in the order of this hint."""
+    return tl.max_contiguous(row_ptr + column, [1, 1, 2, column.shape[3]])
 
 
 @triton.jit
@@ -237,8 +245,7 @@ def _load_z(row_ptr, inside):
     ROWS: tl.constexpr = 2 * row_ptr.shape[2]
     group = tl.arange(0, PADDED_DIM // (4 * VECTOR))[:, None, None, None]
     column = group * (4 * VECTOR) + tl.arange(0, 4 * VECTOR)[None, None, None, :]
-    # Threads spread over the axes in the order of this hint.
-    source = tl.max_contiguous(row_ptr + column, [1, 1, 2, 4 * VECTOR])
+    source = _by_quads(row_ptr, column)
     x = tl.load(source, inside, other=0.0).permute(2, 1, 0, 3)
     x = x.reshape(ROWS // 16, 8, 2, PADDED_DIM).permute(0, 2, 1, 3)
     x = _shuffle(x.reshape(ROWS, PADDED_DIM)).to(tl.float32)
@@ -372,10 +379,18 @@ def front_kernel(
 
 @triton.jit
 def _attend_block(
-    state, q, sources, start, keys, scale, BLOCK_KEYS: tl.constexpr, IS_MASKED: tl.constexpr
+    state,
+    q,
+    sources,
+    start,
+    keys,
+    scale,
+    BLOCK_KEYS: tl.constexpr,
+    IS_MASKED: tl.constexpr,
+    IS_ONLINE: tl.constexpr,
 ):
-    """One step of the online softmax. Without a scale, q and the bias come scaled to base 2."""
-    largest, total, acc = state
+    """Add a block of keys to the sums. Without a scale, q and the bias come scaled to base 2."""
+    largest, totals, acc = state
     k_ptr, k_stride, v_ptr, v_stride, bias_ptr, bias_row, penalty_ptr = sources
     key, channel = tl.arange(0, BLOCK_KEYS), tl.arange(0, PADDED_HEAD_DIM)[None, :]
     is_key = start + key < keys if IS_MASKED else tl.full((BLOCK_KEYS,), True, tl.int1)
@@ -390,28 +405,49 @@ def _attend_block(
     if IS_MASKED:
         logits += tl.load(penalty_ptr + start + key)[None, :]
 
-    new_largest = tl.maximum(largest, tl.max(logits, 1))
-    p, shrink = tl.exp2(logits - new_largest[:, None]), tl.exp2(largest - new_largest)
+    if IS_ONLINE:
+        new_largest = tl.maximum(largest, tl.max(logits, 1, keep_dims=True))
+        logits, shrink = logits - new_largest, tl.exp2(largest - new_largest)
+        largest, totals, acc = new_largest, totals * shrink, acc * shrink
+    p = tl.exp2(logits)
+    totals += tl.sum(p.reshape(q.shape[0], BLOCK_KEYS // 8, 8), 1)  # within each thread
     v = tl.load(v_ptr + start * v_stride + (key[:, None] * v_stride + channel), inside, other=0.0)
-    acc = tl.dot(p.to(COMPUTE), v, acc * shrink[:, None])
-    return new_largest, total * shrink + tl.sum(p, 1), acc
+    return largest, totals, tl.dot(p.to(COMPUTE), v, acc)
+
+
+@triton.jit
+def _sum_keys(
+    q, sources, clear, keys, scale, BLOCK: tl.constexpr, STAGES: tl.constexpr, ONLINE: tl.constexpr
+):
+    """The first `clear` keys are all kept, so their blocks need neither the mask nor bounds."""
+    largest = tl.full((q.shape[0], 1), 2 * MASKED, tl.float32)  # finite, as a bias may not be
+    state = (largest, tl.zeros((q.shape[0], 8), tl.float32), tl.zeros(q.shape, tl.float32))
+    clear = clear // BLOCK * BLOCK
+    # Given a loop that may be empty, ptxas waits for each wgmma before it starts the next.
+    if clear > 0:
+        for start in tl.range(0, clear, BLOCK, num_stages=STAGES):
+            state = _attend_block(state, q, sources, start, keys, scale, BLOCK, False, ONLINE)
+    if clear < keys:
+        for start in tl.range(clear, keys, BLOCK, num_stages=STAGES):
+            state = _attend_block(state, q, sources, start, keys, scale, BLOCK, True, ONLINE)
+    _, totals, acc = state
+    return tl.sum(totals, 1, keep_dims=True), acc
 
 
 @triton.jit
 def _attend_line(q, sources, clear, keys, scale, BLOCK_KEYS: tl.constexpr, STAGES: tl.constexpr):
-    """The first `clear` keys are all kept, so their blocks need neither the mask nor bounds."""
-    largest = tl.full((q.shape[0],), 2 * MASKED, tl.float32)  # finite, as a bias may not be
-    state = (largest, tl.zeros_like(largest), tl.zeros(q.shape, tl.float32))
-    clear = clear // BLOCK_KEYS * BLOCK_KEYS
-    # Given a loop that may be empty, ptxas waits for each wgmma before it starts the next.
+    """A softmax subtracts its largest logit only to stay in range, and bfloat16's is wide.
+
+    So the first try subtracts nothing. If a sum overflows or all but vanishes, the online softmax
+    takes over. It starts at once on a line whose first key is masked, as padding's all are.
+    """
+    total, acc = tl.zeros((q.shape[0], 1), tl.float32), tl.zeros(q.shape, tl.float32)
     if clear > 0:
-        for start in tl.range(0, clear, BLOCK_KEYS, num_stages=STAGES):
-            state = _attend_block(state, q, sources, start, keys, scale, BLOCK_KEYS, False)
-    if clear < keys:
-        for start in tl.range(clear, keys, BLOCK_KEYS, num_stages=STAGES):
-            state = _attend_block(state, q, sources, start, keys, scale, BLOCK_KEYS, True)
-    _, total, acc = state
-    return acc / total[:, None]
+        total, acc = _sum_keys(q, sources, clear, keys, scale, BLOCK_KEYS, STAGES, False)
+    is_in_range = (total > LEAST_TOTAL) & (total + tl.abs(acc) < math.inf)
+    if tl.min(is_in_range.to(tl.int32)) == 0:
+        total, acc = _sum_keys(q, sources, 0, keys, scale, BLOCK_KEYS, STAGES, True)
+    return acc / total
 
 
 @triton.jit(do_not_specialize=["lines", "keys", "line_stride", "key_stride"])

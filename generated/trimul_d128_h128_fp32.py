@@ -14,7 +14,7 @@
 # gate = "hidden"
 # bias = false
 # eps = 1e-05
-# checksum = "843402face77d549"
+# checksum = "ff387d4ba539de3b"
 # ///
 """The outgoing triangle multiplicative update, with 128 hidden channels.
 
@@ -109,11 +109,12 @@ class FrontTile(NamedTuple):
     num_warps: int  # Warps in a program.
     num_stages: int  # Depth of the pipeline of loads.
     tanh: bool  # Take sigmoids from NVIDIA's approximate tanh instruction.
+    prefetch: bool  # Bring the next tile into the L2 cache.
 
 
 FRONT_TILES = {
-    "h100": FrontTile(64, 64, 4, 1, 4, 3, True),  # tuned
-    "portable": FrontTile(64, 32, 2, 2, 4, 1, False),  # heuristic
+    "h100": FrontTile(64, 64, 4, 1, 4, 3, True, True),  # tuned
+    "portable": FrontTile(64, 32, 2, 2, 4, 1, False, False),  # heuristic
 }
 
 
@@ -123,14 +124,20 @@ class BackTile(NamedTuple):
     programs: int  # Programs for each multiprocessor.
     num_warps: int  # Warps in a program.
     num_stages: int  # Depth of the pipeline of loads.
-    identity: bool  # Transpose t with a dot.
     tanh: bool  # Take sigmoids from NVIDIA's approximate tanh instruction.
+    prefetch: bool  # Bring the next tile into the L2 cache.
 
 
 BACK_TILES = {
-    "h100": BackTile(64, 128, 1, 4, 3, False, True),  # tuned
-    "portable": BackTile(32, 64, 2, 4, 1, False, False),  # heuristic
+    "h100": BackTile(64, 128, 1, 4, 3, True, True),  # tuned
+    "portable": BackTile(64, 64, 2, 4, 1, False, False),  # heuristic
 }
+
+
+@triton.jit
+def _prefetch(pointers):
+    """Bring lines into L2. Unlike a load, this is safe while another kernel writes them."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
 
 
 @triton.jit
@@ -203,11 +210,17 @@ def _y_pair(batch, i, j, window, y_lines):
 
 
 @triton.jit
-def _cell(channel, batch, i, j, window):
-    """Where an intermediate keeps a value: it is [channel, batch, line, column], padded."""
+def _cell(planes_ptr, first, channels, batch, i, j, window):
+    """Where an intermediate keeps a value: it is [channel, batch, line, column], padded.
+
+    The channel is `first` plus the terms in `channels`. Given their sum, the compiler would keep
+    each channel's offset in registers.
+    """
     batches, n, top, lines = window
     height, width = _round_up(lines).to(tl.int64), _round_up(n)
-    return channel * (batches * height * width) + ((batch * height + i - top) * width + j)
+    plane = batches * height * width
+    planes_ptr += (batch * height + i - top) * width + j + channels[0] * plane
+    return planes_ptr + first * plane + channels[1] * plane
 
 
 @triton.jit
@@ -221,25 +234,26 @@ def _load_mask(mask_ptr, batch, i, j, n):
 
 
 @triton.jit
-def _store_sides(sides_ptr, projected, factor, channel, batch, i, j, window, TANH: tl.constexpr):
-    """Gate a block of projections, and store it as the channels of a or b from `channel` on."""
+def _gated_side(projected, factor, TANH: tl.constexpr):
+    """Channels of a or b, from twice as many projections."""
     PAIRS: tl.constexpr = projected.shape[0]
     CHANNELS: tl.constexpr = projected.shape[1] // 2
     # Eight values alternate with their eight gates, so a thread holds both and this moves nothing.
     value, logit = projected.reshape(PAIRS, CHANNELS // 8, 2, 8).permute(0, 1, 3, 2).split()
-    side = _gated(value, logit, TANH).reshape(PAIRS, CHANNELS) * factor[:, None]
-    channel += tl.arange(0, CHANNELS)[None, :]
-    inside = j[:, None] < _round_up(window[1])
-    sides_ptr += _cell(channel, batch, i, j[:, None], window)
+    return (_gated(value, logit, TANH).reshape(PAIRS, CHANNELS) * factor[:, None]).to(COMPUTE)
+
+
+@triton.jit
+def _store_side(sides_ptr, side, first, channels, batch, i, j, window):
+    inside = j < _round_up(window[1])
+    sides_ptr = _cell(sides_ptr, first, channels, batch, i, j, window)
     tl.store(sides_ptr, side, inside)
 
 
 @triton.jit
-def _load_hidden(planes_ptr, batch, i, j, window):
-    """Every channel of an intermediate at these pairs, as [pair, channel]."""
-    channel = tl.arange(0, PADDED_HIDDEN)[None, :]
-    inside = j[:, None] < _round_up(window[1])
-    return tl.load(planes_ptr + _cell(channel, batch, i, j[:, None], window), inside, other=0.0)
+def _load_hidden(planes_ptr, channels, batch, i, j, window):
+    inside = j < _round_up(window[1])
+    return tl.load(_cell(planes_ptr, 0, channels, batch, i, j, window), inside, other=0.0)
 
 
 @triton.jit
@@ -284,6 +298,11 @@ def _scale(rows):
 
 
 @triton.jit
+def _store_shuffled(matrix_ptr, row, values, WIDTH: tl.constexpr):
+    _store_rows(matrix_ptr, row, _shuffle(values), WIDTH)
+
+
+@triton.jit
 def pack_kernel(
     packed_ptr,
     norm_weight_ptr,
@@ -313,13 +332,13 @@ def pack_kernel(
         tl.store(_vector(packed_ptr, SCALES_AT, row), a_scale * b_scale)
         b_row = start + row  # eight rows of a projection, then eight of its gate
         a_row = b_row + 2 * PADDED_HIDDEN
-        _store_rows(packed_ptr, a_row, a / 2, PADDED_DIM)
-        _store_rows(packed_ptr, a_row + 8, a_gate / 2, PADDED_DIM)
-        _store_rows(packed_ptr, b_row, b / 2, PADDED_DIM)
-        _store_rows(packed_ptr, b_row + 8, b_gate / 2, PADDED_DIM)
+        _store_shuffled(packed_ptr, a_row, a / 2, PADDED_DIM)
+        _store_shuffled(packed_ptr, a_row + 8, a_gate / 2, PADDED_DIM)
+        _store_shuffled(packed_ptr, b_row, b / 2, PADDED_DIM)
+        _store_shuffled(packed_ptr, b_row + 8, b_gate / 2, PADDED_DIM)
     if part == 1 and start < GATE_ROWS:
         gate = _fold(out_gate_weight_ptr, norm, row, column, HIDDEN, DIM)
-        _store_rows(packed_ptr + GATE_AT, row, gate / 2, PADDED_DIM)
+        _store_shuffled(packed_ptr + GATE_AT, row, gate / 2, PADDED_DIM)
     if part == 2 and start < OUT_ROWS:
         # The gate stands between to_out_norm and to_out, so these two are not folded.
         inside = (row < DIM) & (channel < HIDDEN)
@@ -338,8 +357,15 @@ def _shuffle(rows):
 
     Doing this to both z and the weights leaves their product as it was.
     """
-    parts = rows.reshape(rows.shape[0], PADDED_DIM // (4 * VECTOR), 4, VECTOR // 2, 2)
-    return parts.permute(0, 1, 3, 2, 4).reshape(rows.shape[0], PADDED_DIM)
+    RUN: tl.constexpr = min(4 * VECTOR, rows.shape[1])  # what four threads have
+    parts = rows.reshape(rows.shape[0], rows.shape[1] // RUN, 4, RUN // 8, 2)
+    return parts.permute(0, 1, 3, 2, 4).reshape(rows.shape)
+
+
+@triton.jit
+def _by_quads(row_ptr, column):
+    """Addresses in which four threads share a row. They spread in the order of this hint."""
+    return tl.max_contiguous(row_ptr + column, [1, 1, 2, column.shape[3]])
 
 
 @triton.jit
@@ -347,7 +373,7 @@ def _operand_rows(start, ROWS: tl.constexpr):
     """The rows of a tile, in the shape that `_load_z` needs."""
     half = tl.arange(0, 2)[None, :, None, None]
     index = tl.arange(0, ROWS // 2)[None, None, :, None]
-    return start + index // 8 * 16 + half * 8 + index % 8
+    return start + 2 * index + half  # a thread's two are neighbours, as the intermediates need
 
 
 @triton.jit
@@ -360,12 +386,55 @@ def _load_z(row_ptr, inside):
     ROWS: tl.constexpr = 2 * row_ptr.shape[2]
     group = tl.arange(0, PADDED_DIM // (4 * VECTOR))[:, None, None, None]
     column = group * (4 * VECTOR) + tl.arange(0, 4 * VECTOR)[None, None, None, :]
-    # Threads spread over the axes in the order of this hint.
-    source = tl.max_contiguous(row_ptr + column, [1, 1, 2, 4 * VECTOR])
+    source = _by_quads(row_ptr, column)
     x = tl.load(source, inside, other=0.0).permute(2, 1, 0, 3)
     x = x.reshape(ROWS // 16, 8, 2, PADDED_DIM).permute(0, 2, 1, 3)
     x = _shuffle(x.reshape(ROWS, PADDED_DIM)).to(tl.float32)
     return (_normalize(x, DIM) + OFFSET).to(COMPUTE)
+
+
+@triton.jit
+def _dot_rows(start, PAIRS: tl.constexpr):
+    """The pair in each row of a dot, in the order of `_operand_rows`."""
+    row = tl.arange(0, PAIRS)
+    return start + row // 16 * 16 + row % 8 * 2 + row // 8 % 2
+
+
+@triton.jit
+def _plane_block(start, PAIRS: tl.constexpr, CHANNELS: tl.constexpr):
+    """A block's pairs and channels, as [thread of four, thread, register, half of a register].
+
+    Each thread gets what it holds of a dot. With no exchange, the warps never wait for each other,
+    and some multiply while the others normalize or gate.
+    """
+    quad, two = tl.arange(0, 4)[:, None, None, None], tl.arange(0, PAIRS // 2)[None, :, None, None]
+    register = tl.arange(0, CHANNELS // 4)[None, None, :, None]
+    j = start + 2 * two + tl.arange(0, 2)[None, None, None, :]
+    return j, (2 * quad, register // 2 * 8 + register % 2)
+
+
+@triton.jit
+def _to_plane_block(values):
+    PAIRS: tl.constexpr = values.shape[0]
+    CHANNELS: tl.constexpr = values.shape[1]
+    parts = values.reshape(PAIRS // 16, 2, 8, CHANNELS // 8, 4, 2).permute(4, 0, 2, 3, 5, 1)
+    return parts.reshape(4, PAIRS // 2, CHANNELS // 4, 2)
+
+
+@triton.jit
+def _from_plane_block(block):
+    PAIRS: tl.constexpr = 2 * block.shape[1]
+    parts = block.reshape(4, PAIRS // 16, 8, PADDED_HIDDEN // 8, 2, 2).permute(1, 5, 2, 3, 0, 4)
+    return parts.reshape(PAIRS, PADDED_HIDDEN)
+
+
+@triton.jit
+def _prefetch_x(x_ptr, x_strides, tile, window, BLOCK_PAIRS: tl.constexpr):
+    n = window[1]
+    batch, i, start = _locate(tile, window, BLOCK_PAIRS)
+    j = tl.minimum(start + tl.arange(0, BLOCK_PAIRS), n - 1)[:, None]
+    column = tl.arange(0, 4)[None, :] * (8 * VECTOR)  # one in each 128 bytes
+    _prefetch(x_ptr + _x_offset(batch, i, j, n, x_strides) + tl.minimum(column, DIM - 1))
 
 
 @triton.jit(do_not_specialize=["batches", "n", "top", "lines"])
@@ -384,27 +453,59 @@ def front_kernel(
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_HIDDEN: tl.constexpr,
     NUM_STAGES: tl.constexpr,
+    PREFETCH: tl.constexpr,
     TANH: tl.constexpr,
 ):
     """b and a. A program keeps the weights of STEPS blocks of channels, from `first_row` on."""
     window = (batches, n, top, lines)
-    channel = tl.program_id(1) * (STEPS * BLOCK_HIDDEN)
+    first = tl.program_id(1) * (STEPS * BLOCK_HIDDEN)
+    if PREFETCH:
+        _prefetch_x(x_ptr, x_strides, tl.program_id(0), window, BLOCK_PAIRS)
     weights = ()
     for step in tl.static_range(STEPS):
-        row = first_row + 2 * (channel + step * BLOCK_HIDDEN)
-        weights += (_shuffle(_load_rows(packed_ptr, row, 2 * BLOCK_HIDDEN, PADDED_DIM)).T,)
+        row = first_row + 2 * (first + step * BLOCK_HIDDEN)
+        weights += (_load_rows(packed_ptr, row, 2 * BLOCK_HIDDEN, PADDED_DIM).T,)
 
     tiles = batches * lines * tl.cdiv(n, BLOCK_PAIRS)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=NUM_STAGES):
         batch, i, start = _locate(tile, window, BLOCK_PAIRS)
-        j = start + tl.arange(0, BLOCK_PAIRS)
-        factor = _load_mask(mask_ptr, batch, i, j, n)
+        factor = _load_mask(mask_ptr, batch, i, _dot_rows(start, BLOCK_PAIRS), n)
+        if PREFETCH:
+            following = tl.minimum(tile + tl.num_programs(0), tiles - 1)
+            _prefetch_x(x_ptr, x_strides, following, window, BLOCK_PAIRS)
         x_row = _operand_rows(start, BLOCK_PAIRS)
         z = _load_z(x_ptr + _x_offset(batch, i, x_row, n, x_strides), x_row < n)
+        j, channels = _plane_block(start, BLOCK_PAIRS, BLOCK_HIDDEN)
         for step in tl.static_range(STEPS):
-            projected = tl.dot(z, weights[step])
-            block = channel + step * BLOCK_HIDDEN
-            _store_sides(sides_ptr, projected, factor, block, batch, i, j, window, TANH)
+            side = _to_plane_block(_gated_side(tl.dot(z, weights[step]), factor, TANH))
+            _store_side(sides_ptr, side, first + step * BLOCK_HIDDEN, channels, batch, i, j, window)
+
+
+@triton.jit
+def _y_weight(matrix_ptr, first, COLUMNS: tl.constexpr, WIDTH: tl.constexpr):
+    """Ordered so that a dot leaves each thread with 16 bytes of y in a row."""
+    row = _shuffle(first + tl.arange(0, COLUMNS)[None, :]).reshape(COLUMNS, 1)
+    return tl.load(matrix_ptr + row * WIDTH + tl.arange(0, WIDTH)[None, :]).T
+
+
+@triton.jit
+def _to_y_block(y, first):
+    """A dot's result and its columns, in the shape in which `_load_z` reads x."""
+    PAIRS: tl.constexpr = y.shape[0]
+    RUN: tl.constexpr = min(4 * VECTOR, y.shape[1])
+    RUNS: tl.constexpr = y.shape[1] // RUN
+    parts = y.reshape(PAIRS // 16, 2, 8, RUNS, RUN // 8, 4, 2).permute(3, 1, 0, 2, 5, 4, 6)
+    run = tl.arange(0, RUNS)[:, None, None, None]
+    column = first + run * RUN + tl.arange(0, RUN)[None, None, None, :]
+    return parts.reshape(RUNS, 2, PAIRS // 2, RUN), column
+
+
+@triton.jit
+def _prefetch_t(t_ptr, tile, window, BLOCK_PAIRS: tl.constexpr):
+    batch, i, start = _locate(tile, window, BLOCK_PAIRS)
+    j = start + tl.arange(0, max(BLOCK_PAIRS // 64, 1))[None, :] * 64
+    channel = tl.minimum(tl.arange(0, PADDED_HIDDEN), HIDDEN - 1)[:, None]
+    _prefetch(_cell(t_ptr, 0, (channel, 0), batch, i, tl.minimum(j, window[1] - 1), window))
 
 
 @triton.jit(do_not_specialize=["batches", "n", "top", "lines", "y_lines"])
@@ -423,30 +524,37 @@ def back_kernel(
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     NUM_STAGES: tl.constexpr,
+    PREFETCH: tl.constexpr,
     TANH: tl.constexpr,
 ):
     """BLOCK_DIM columns of y. Reading x again for the gate costs no more than storing the gate."""
     window = (batches, n, top, lines)
     first = tl.program_id(1) * BLOCK_DIM
-    column = first + tl.arange(0, BLOCK_DIM)[None, :]
-    out_weight = _load_rows(packed_ptr + OUT_AT, first, BLOCK_DIM, PADDED_HIDDEN).T
-    gate_weight = _shuffle(_load_rows(packed_ptr + GATE_AT, 0, PADDED_HIDDEN, PADDED_DIM)).T
+    if PREFETCH:
+        _prefetch_x(x_ptr, x_strides, tl.program_id(0), window, BLOCK_PAIRS)
+        _prefetch_t(t_ptr, tl.program_id(0), window, BLOCK_PAIRS)
+    out_weight = _y_weight(packed_ptr + OUT_AT, first, BLOCK_DIM, PADDED_HIDDEN)
+    gate_weight = _load_rows(packed_ptr + GATE_AT, 0, PADDED_HIDDEN, PADDED_DIM).T
 
     tiles = batches * lines * tl.cdiv(n, BLOCK_PAIRS)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=NUM_STAGES):
         batch, i, start = _locate(tile, window, BLOCK_PAIRS)
-        j = start + tl.arange(0, BLOCK_PAIRS)
-        t = _load_hidden(t_ptr, batch, i, j, window)
-        t = t.to(tl.float32)
-        x_row = _operand_rows(start, BLOCK_PAIRS)
-        z = _load_z(x_ptr + _x_offset(batch, i, x_row, n, x_strides), x_row < n)
-        logit = tl.dot(z, gate_weight)
+        t_j, channels = _plane_block(start, BLOCK_PAIRS, PADDED_HIDDEN)
+        t = _from_plane_block(_load_hidden(t_ptr, channels, batch, i, t_j, window)).to(tl.float32)
+        if PREFETCH:
+            following = tl.minimum(tile + tl.num_programs(0), tiles - 1)
+            _prefetch_x(x_ptr, x_strides, following, window, BLOCK_PAIRS)
+            _prefetch_t(t_ptr, following, window, BLOCK_PAIRS)
+        j = _operand_rows(start, BLOCK_PAIRS)
+        x_row = x_ptr + _x_offset(batch, i, j, n, x_strides)
+        logit = tl.dot(_load_z(x_row, j < n), gate_weight)
         y = tl.dot(_to_out_input(t, logit, packed_ptr, n, TANH), out_weight)
-        inside = j[:, None] < n
+
+        y, column = _to_y_block(y, first)
+        inside = j < n
         if ADD and start < n:  # always so; under a branch, the load takes no shared memory
-            x_offset = _x_offset(batch, i, j[:, None], n, x_strides)
-            y += tl.load(x_ptr + x_offset + column, inside)
-        target = y_ptr + _y_pair(batch, i, j[:, None], window, y_lines) * DIM + column
+            y += tl.load(_by_quads(x_row, column), inside)
+        target = _by_quads(y_ptr + _y_pair(batch, i, j, window, y_lines) * DIM, column)
         tl.store(target, y, inside, eviction_policy="evict_first")
 
 

@@ -31,6 +31,7 @@ class Stage(ABC, Generic[TileT]):
     buckets: Sequence[Bucket]
     axes: tuple[str, ...] = ()  # the signature's axes that its buckets count, if there are several
     templates: Sequence[str] = ()  # whose edits make its tunings stale, if not all the family's
+    retired_fields: Sequence[str] = ()  # which a manifest may still pin, to no effect
     backward: bool = False  # it runs in the backward pass, so it is timed with gradients
 
     @abstractmethod

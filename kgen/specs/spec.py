@@ -125,6 +125,8 @@ def _parse_pins(table: object, stages: Sequence[Stage[Any]]) -> dict[str, Any]:
     for given, value in sorted(flat.items()):
         stage_name, dot, name = given.rpartition(".")
         key = stage_name + dot + present_names.get(name, name)
+        if any(name in each.retired_fields for each in stages if stage_name in ("", each.name)):
+            continue
         if key not in takers:
             raise unknown("key", key, takers)
         if key in pins:

@@ -24,6 +24,7 @@ VARIANTS = {
         "bias": True,
     },
     "SwiGLU under autocast": TRANSITION | {"dim": 32, "dtype": "fp32", "compute_dtype": "bf16"},
+    "SwiGLU, unsplit": TRANSITION | {"dim": 16, "dtype": "fp32", "split_products": False},
     "ReLU, ragged": TRANSITION
     | {"dim": 40, "hidden_dim": 70, "dtype": "fp16", "activation": "relu", "bias": True},
 }
@@ -46,6 +47,13 @@ def test_rows_that_end_within_a_vector_fit_the_h100(write_kernel, compiler_worke
     job = Job(kernel, "compiled", targets.find("h100"), Options(only="normal"), "sm_90")
     checks = [event for event in compiler_worker.stream(perform, job) if isinstance(event, Check)]
     assert [(check.status, check.detail) for check in checks] == [("passed", "")]
+
+
+@pytest.mark.parametrize("family", ["trimul", "triangle_attention", "transition"])
+def test_float32_products_are_split_unless_that_is_turned_off(family, write_kernel):
+    exact = {"dtype": "fp32", "compute_dtype": "fp32"}
+    assert "bf16x6" in write_kernel(family, **exact).path.read_text()
+    assert "bf16x6" not in write_kernel(family, **exact, split_products=False).path.read_text()
 
 
 @pytest.mark.slow

@@ -18,9 +18,7 @@ MUTANTS = {
     "a dropped load mask": Mutant(
         FORM, {"(source, inside, other=0.0)": "(source)"}, "out-of-bounds"
     ),
-    "an unwritten last column": Mutant(
-        FORM, {"j[:, None] < n\n": "j[:, None] < n - 1\n"}, "is nan"
-    ),
+    "an unwritten last column": Mutant(FORM, {"= j < n\n": "= j < n - 1\n"}, "is nan"),
     "a write past the end": Mutant(FORM, {STORE: "tl.store(target, y)"}, "out-of-bounds store"),
     "a missing eps": Mutant(FORM, {" + EPS)": ")"}, "is nan"),
     "an ignored stride": Mutant(FORM, {"* strides[2]": "* DIM"}, "strided x"),

@@ -62,8 +62,8 @@ def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
     [
         ({"tile": {"tanh": True}, "targets": ["mi300x"]}, "tanh needs an NVIDIA GPU"),
         ({"tile": {"tanh": True}, "compute_dtype": "fp32"}, "16-bit compute_dtype"),
-        # This fits beside a float32 mask, but not beside an int64 one.
-        ({"tile": {"num_stages": 4}}, "num_stages=4.*shared memory"),
+        ({"tile": {"num_stages": 5}}, "num_stages=5.*shared memory"),
+        ({"tile": {"prefetch": True}, "targets": ["mi300x"]}, "prefetch needs an NVIDIA GPU"),
         ({"tile": {"block_hidden": 64}, "hidden_dim": 32}, "block_hidden is at most 32"),
         ({"tile": {"block_dim": 128}, "dim": 192}, "block_dim must divide 192"),
     ],
@@ -71,6 +71,12 @@ def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
 def test_a_tile_that_cannot_run_is_refused(entry, reason, write_kernel):
     with pytest.raises(KgenError, match=reason):
         write_kernel("trimul", **entry)
+
+
+@pytest.mark.parametrize("key", ["identity", "back.identity"])
+def test_a_pin_of_a_retired_field_changes_nothing(key, write_kernel):
+    plain = write_kernel("trimul").path.read_text()
+    assert write_kernel("trimul", tile={key: True}).path.read_text() == plain
 
 
 def test_too_few_hidden_channels_are_refused(write_kernel):

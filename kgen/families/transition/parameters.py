@@ -24,6 +24,7 @@ class TransitionParameters:
     )
     bias: bool = fields.flag("Every linear layer has a bias.", affects_speed=False)
     eps: float = fields.real("Of the norm.", 1e-12, 1, 1e-5, affects_speed=False)
+    split_products: bool = packing.split_products_field()
 
     @property
     def gated(self) -> bool:

@@ -41,15 +41,19 @@ class TransitionStage(Stage[Tile]):
         self.tile_type = GatedTile if parameters.gated else Tile
 
     def heuristic(self, target: Target, bucket: Bucket) -> Tile:
-        if self._parameters.compute_dtype == DType.FLOAT32:
+        if not packing.uses_tensor_cores(self._parameters):
             return self._tile(target, 32 if self._dim <= 128 else 16, 16, 4, 1)
+        if self._parameters.compute_dtype == DType.FLOAT32:
+            if is_hopper(target) and self._dim <= 128:
+                return self._tile(target, 128, 32, 8, 2)
+            return self._tile(target, 64 if self._dim <= 128 else 32, 16, 4, 1)
         if is_hopper(target):
             return self._tile(target, 128, 64 if self._dim <= 128 else 16, 8, 3)
         return self._tile(target, 64, 32 if self._dim <= 128 else 16, 4, 2)
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[Tile]:
         exact = self._parameters.compute_dtype == DType.FLOAT32
-        shapes = ((16, 4), (32, 4), (64, 8)) if exact else ((64, 4), (128, 4), (128, 8), (256, 16))
+        shapes = ((32, 4), (64, 4), (128, 8)) if exact else ((64, 4), (128, 4), (128, 8), (256, 16))
         for (rows, warps), hidden, stages in product(shapes, (16, 32, 64), (2, 3, 4)):
             yield self._tile(target, rows, hidden, warps, stages - exact)
 

@@ -14,6 +14,13 @@ from kgen.kit.dtypes import DType
 from kgen.kit.harness import Case, Compiled, Implementation, Promise, Reach, Workload
 from kgen.kit.pairs.harness import TriangleHarness, fractions, some_lines_masked
 
+# For a softmax that does not subtract its largest logit.
+_OUT_OF_RANGE = {
+    "exponentials that overflow": {"bias": kinds.normal(mean=100.0)},
+    "exponentials that vanish": {"bias": kinds.normal(mean=-100.0)},
+    "weighted sums that overflow": {"bias": kinds.normal(mean=78.0), "v": kinds.constant(6e4)},
+}
+
 
 class TriangleAttentionHarness(TriangleHarness):
     def reference(self) -> Implementation:
@@ -79,6 +86,9 @@ class TriangleAttentionHarness(TriangleHarness):
         yield self.case("attend: several groups of lines", self._heads(19, 2, 5), compiled=False)
         hidden = long.but(values={"bias": _first_keys_hidden}, dtypes={"mask": None})
         yield self.case("attend: an infinite bias", hidden, compiled=False)
+        unmasked = self._heads(1, 3, 300).but(dtypes={"mask": None})
+        for name, values in _OUT_OF_RANGE.items():
+            yield self.case(f"attend: {name}", unmasked.but(values=values), compiled=False)
         counts = self._heads(2, 2, 9).but(values={"mask": kinds.integers(0, 3)})
         yield self.case("attend: a mask of counts", counts.but(dtypes={"mask": DType.FLOAT32}))
 

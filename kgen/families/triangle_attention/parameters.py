@@ -31,6 +31,7 @@ class TriangleAttentionParameters:
     )
     bias: bool = fields.flag("gate and to_out have a bias, as in OpenFold.", affects_speed=False)
     eps: float = fields.real("Of the norm.", 1e-12, 1, 1e-5, affects_speed=False)
+    split_products: bool = packing.split_products_field()
 
     @property
     def narrowest(self) -> int:

@@ -18,6 +18,7 @@ from kgen.kit.pairs.tiles import (
     block_pairs_field,
     has_tanh,
     is_hopper,
+    is_nvidia,
     misfit,
     num_stages_field,
     programs_field,
@@ -72,6 +73,7 @@ class _AttentionStage(Stage[TileT]):
         p = self._parameters = parameters
         self._dim, self._hidden = packing.operand_width(p.dim), p.padded_hidden
         self._exact, self._itemsize = p.compute_dtype == DType.FLOAT32, p.compute_dtype.itemsize
+        self._is_split = self._exact and p.split_products and self._dim <= 128
 
     def _least_shared_memory(self, tile: TileT) -> int:
         raise NotImplementedError
@@ -101,6 +103,8 @@ class Front(_AttentionStage[FrontTile]):
     templates = (*_ROWS, _PLANES, "triangle_attention/front.py.jinja")
 
     def heuristic(self, target: Target, bucket: Bucket) -> FrontTile:
+        if self._is_split:
+            return FrontTile(64, self._channels(4096), 2, 4, 1, False)
         if self._exact:
             return FrontTile(16, NARROWEST_DOT, 4, 4, 1, False)
         if not is_hopper(target):
@@ -111,7 +115,7 @@ class Front(_AttentionStage[FrontTile]):
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[FrontTile]:
         widths = {self._channels(_RESIDENT_ELEMENTS // divisor) for divisor in (1, 2, 4)}
-        shapes = ((16, 4), (32, 4)) if self._exact else ((64, 4), (128, 8))
+        shapes = ((32, 4), (64, 4)) if self._exact else ((64, 4), (128, 8))
         for (pairs, warps), block, stages in product(shapes, sorted(widths), (1, 2, 3, 4)):
             tile = FrontTile(pairs, block, 1, warps, stages, not self._exact)
             yield replace(tile, programs=_fitting(target, self._least_shared_memory(tile)))
@@ -128,6 +132,8 @@ class Core(_AttentionStage[CoreTile]):
     templates = (_PLANES, "triangle_attention/softmax.py.jinja", "triangle_attention/core.py.jinja")
 
     def heuristic(self, target: Target, bucket: Bucket) -> CoreTile:
+        if self._is_split and self._parameters.padded_head <= 64:
+            return CoreTile(64, 32, 16, 4, 2)
         if self._exact:
             return CoreTile(32, 32, 16, 4, 1)
         if is_hopper(target):
@@ -144,7 +150,7 @@ class Core(_AttentionStage[CoreTile]):
                 yield CoreTile(queries, keys, 16, warps, stages, maxnreg)
 
     def misfit(self, tile: CoreTile, target: Target) -> str | None:
-        if tile.maxnreg and (tile.maxnreg < 32 or not str(target.architecture).startswith("sm_")):
+        if tile.maxnreg and (tile.maxnreg < 32 or not is_nvidia(target)):
             return "maxnreg needs an NVIDIA GPU, and to be at least 32"
         return super().misfit(tile, target)
 
@@ -161,6 +167,8 @@ class Back(_AttentionStage[BackTile]):
 
     def heuristic(self, target: Target, bucket: Bucket) -> BackTile:
         tanh = has_tanh(target, self._parameters.compute_dtype)
+        if self._is_split:
+            return BackTile(64, self._channels(4096), 2, 4, 1, tanh)
         if self._exact:
             return BackTile(16, NARROWEST_DOT, 4, 4, 1, tanh)
         if is_hopper(target) and self._channels(_RESIDENT_ELEMENTS) == self._hidden:
@@ -172,7 +180,7 @@ class Back(_AttentionStage[BackTile]):
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[BackTile]:
         tanh = has_tanh(target, self._parameters.compute_dtype)
         widths = {self._channels(_RESIDENT_ELEMENTS // divisor) for divisor in (1, 4)}
-        shapes = ((16, 4), (32, 4)) if self._exact else ((64, 4), (128, 8))
+        shapes = ((32, 4), (64, 4)) if self._exact else ((64, 4), (128, 8))
         for (pairs, warps), block, stages in product(shapes, sorted(widths), (1, 2, 3, 4)):
             tile = BackTile(pairs, block, 1, warps, stages, tanh)
             yield replace(tile, programs=_fitting(target, self._least_shared_memory(tile)))

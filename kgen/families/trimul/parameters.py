@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from kgen.kit import fields
 from kgen.kit.dtypes import DType
+from kgen.kit.pairs import packing
 
 _SIXTEEN_BITS = fields.Derived(
     "bfloat16 for a bfloat16 x, else float16",
@@ -31,6 +32,7 @@ class TriMulParameters:
     )
     bias: bool = fields.flag("Every linear layer has a bias, as in OpenFold.", affects_speed=False)
     eps: float = fields.real("Of both norms.", 1e-12, 1, 1e-5, affects_speed=False)
+    split_products: bool = packing.split_products_field()
 
     @property
     def gates_hidden(self) -> bool:

@@ -13,6 +13,7 @@ from kgen.kit.pairs.tiles import (
     block_pairs_field,
     has_tanh,
     is_hopper,
+    is_nvidia,
     misfit,
     num_stages_field,
     programs_field,
@@ -38,6 +39,10 @@ def _block_dim() -> Any:
     return fields.power_of_two("Channels of x or y in one dot.", 16, 128)
 
 
+def _prefetch() -> Any:
+    return fields.flag("Bring the next tile into the L2 cache.")
+
+
 @dataclass(frozen=True)
 class ResidentFrontTile:
     block_pairs: int = block_pairs_field()
@@ -47,6 +52,7 @@ class ResidentFrontTile:
     num_warps: int = num_warps_field()
     num_stages: int = num_stages_field()
     tanh: bool = tanh_field()
+    prefetch: bool = _prefetch()
 
 
 @dataclass(frozen=True)
@@ -56,8 +62,8 @@ class ResidentBackTile:
     programs: int = programs_field()
     num_warps: int = num_warps_field()
     num_stages: int = num_stages_field()
-    identity: bool = fields.flag("Transpose t with a dot.")
     tanh: bool = tanh_field()
+    prefetch: bool = _prefetch()
 
 
 @dataclass(frozen=True)
@@ -95,6 +101,7 @@ class _TriMulStage(Stage[TileT]):
         self._layout = layout
         self._dim, self._hidden = layout.padded_dim, layout.padded_hidden
         self._itemsize = layout.parameters.compute_dtype.itemsize
+        self._is_split = self._itemsize == 4 and layout.parameters.split_products
 
     def _has_tanh(self, target: Target) -> bool:
         return has_tanh(target, self._layout.parameters.compute_dtype)
@@ -106,6 +113,8 @@ class _TriMulStage(Stage[TileT]):
     def misfit(self, tile: TileT, target: Target) -> str | None:
         if getattr(tile, "block_hidden", 0) > self._hidden:
             return f"block_hidden is at most {self._hidden}"
+        if getattr(tile, "prefetch", False) and not is_nvidia(target):
+            return "prefetch needs an NVIDIA GPU"
         dtype, needed = self._layout.parameters.compute_dtype, self._least_shared_memory(tile)
         return misfit(tile, target, dtype, needed) or super().misfit(tile, target)
 
@@ -116,6 +125,7 @@ class ResidentFront(_TriMulStage[ResidentFrontTile]):
     templates = (
         *_COMMON,
         "pairs/operand.py.jinja",
+        "trimul/planes.py.jinja",
         "trimul/resident_front.py.jinja",
     )
 
@@ -123,26 +133,38 @@ class ResidentFront(_TriMulStage[ResidentFrontTile]):
         tanh = self._has_tanh(target)
         if not is_hopper(target):
             return ResidentFrontTile(64, min(32, self._hidden), 2, 2, 4, 1, tanh)
-        pairs = 256 // self._layout.parameters.dtype.itemsize
         block = min(32, self._hidden)
-        return ResidentFrontTile(pairs, block, 2 * self._hidden // block, 1, pairs // 16, 3, tanh)
+        is_wide = self._layout.parameters.dtype == DType.FLOAT32  # then x has no room to wait in
+        steps, stages = 2 * self._hidden // block, 1 if is_wide else 3
+        return ResidentFrontTile(128, block, steps, 1, 8, stages, tanh, prefetch=is_wide)
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[ResidentFrontTile]:
         tanh = self._has_tanh(target)
-        shapes = ((64, 1, 3), (64, 1, 4), (128, 1, 3), (64, 2, 3), (64, 2, 1))
+        shapes = ((128, 1, 1), (128, 1, 3), (64, 1, 3), (64, 2, 1))
         for (pairs, slices, stages), block in product(shapes, (32, 64)):
             block = min(block, self._hidden)
-            steps = 2 * self._hidden // (block * slices)
-            tile = ResidentFrontTile(pairs, block, steps, 1, pairs // 16, stages, tanh)
+            steps, prefetch = (
+                2 * self._hidden // (block * slices),
+                stages == 1 and is_nvidia(target),
+            )
+            tile = ResidentFrontTile(pairs, block, steps, 1, pairs // 16, stages, tanh, prefetch)
             fitting = target.shared_memory // (self._least_shared_memory(tile) + 1024)
             yield replace(tile, programs=max(min(fitting, 4), 1))
+
+    def pinned(
+        self, tile: ResidentFrontTile, pins: Mapping[str, Any], target: Target
+    ) -> ResidentFrontTile:
+        """More stages may need a smaller tile."""
+        pinned = super().pinned(tile, pins, target)
+        if self.misfit(pinned, target) is None:
+            return pinned
+        return super().pinned(replace(tile, block_pairs=64, num_warps=4), pins, target)
 
     def _least_shared_memory(self, tile: ResidentFrontTile) -> int:
         channels = min(tile.steps * tile.block_hidden, 2 * self._hidden)
         pair = self._dim * self._layout.parameters.dtype.itemsize + _WIDEST_MASK
-        stored = tile.block_hidden * self._itemsize
         weights = 2 * channels * self._dim * self._itemsize
-        return weights + tile.block_pairs * ((tile.num_stages - 1) * pair + stored)
+        return weights + tile.block_pairs * (tile.num_stages - 1) * pair
 
 
 class ResidentBack(_TriMulStage[ResidentBackTile]):
@@ -151,30 +173,29 @@ class ResidentBack(_TriMulStage[ResidentBackTile]):
     templates = (
         *_COMMON,
         "pairs/operand.py.jinja",
+        "trimul/planes.py.jinja",
         "trimul/resident_back.py.jinja",
     )
+    retired_fields = ("identity",)
 
     def heuristic(self, target: Target, bucket: Bucket) -> ResidentBackTile:
         tanh = self._has_tanh(target)
         if not is_hopper(target):
-            return ResidentBackTile(32, min(64, self._dim), 2, 4, 1, False, tanh)
-        identity = self._layout.parameters.dtype != DType.FLOAT32  # else there is no room
-        return ResidentBackTile(64, self._dim, 1, 4, 3, identity, tanh)
+            return ResidentBackTile(64, min(64, self._dim), 2, 4, 1, tanh)
+        return ResidentBackTile(64, self._dim, 2, 4, 1, tanh, prefetch=True)
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[ResidentBackTile]:
-        shapes = ((1, 3), (1, 4), (2, 2), (2, 1))
         tanh = self._has_tanh(target)
-        for (programs, stages), identity in product(shapes, (False, True)):
-            yield ResidentBackTile(64, self._dim, programs, 4, stages, identity, tanh)
+        for pairs, programs, stages in ((64, 2, 1), (64, 3, 1), (128, 1, 1), (64, 2, 2)):
+            prefetch = stages == 1 and is_nvidia(target)
+            yield ResidentBackTile(pairs, self._dim, programs, pairs // 16, stages, tanh, prefetch)
 
     def _least_shared_memory(self, tile: ResidentBackTile) -> int:
         p = self._layout.parameters
         gate_rows = self._hidden if p.gates_hidden else tile.block_dim
-        out_rows = tile.block_dim + tile.identity * self._hidden
-        weights = (gate_rows * self._dim + out_rows * self._hidden) * self._itemsize
+        weights = (gate_rows * self._dim + tile.block_dim * self._hidden) * self._itemsize
         pair = self._dim * p.dtype.itemsize + self._hidden * self._itemsize
-        y = tile.block_dim * p.dtype.itemsize
-        return weights + tile.block_pairs * ((tile.num_stages - 1) * pair + y)
+        return weights + tile.block_pairs * (tile.num_stages - 1) * pair
 
     def misfit(self, tile: ResidentBackTile, target: Target) -> str | None:
         if tile.block_dim > self._dim:
@@ -189,6 +210,8 @@ class StreamedFront(_TriMulStage[StreamedFrontTile]):
 
     def heuristic(self, target: Target, bucket: Bucket) -> StreamedFrontTile:
         tanh, block, rows = self._has_tanh(target), min(64, self._hidden), self._rows(8192)
+        if self._is_split and is_hopper(target):
+            return StreamedFrontTile(128, block, 32, rows, 1, 8, 3, tanh)
         if self._itemsize == 4:
             return StreamedFrontTile(64, min(32, block), 16, rows, 2, 4, 2, tanh)
         depth = 64 if is_hopper(target) else 32
@@ -239,6 +262,8 @@ class StreamedBack(_TriMulStage[StreamedBackTile]):
 
     def heuristic(self, target: Target, bucket: Bucket) -> StreamedBackTile:
         tanh = self._has_tanh(target)
+        if self._is_split and self._hidden <= 128:
+            return StreamedBackTile(64, 32, 4, 1, tanh)
         if self._itemsize == 4:
             return StreamedBackTile(16, 32, 8, 1, tanh)
         if not is_hopper(target):
@@ -262,7 +287,7 @@ class Product(_TriMulStage[ProductTile]):
     templates = ("trimul/product.py.jinja",)
 
     def heuristic(self, target: Target, bucket: Bucket) -> ProductTile:
-        return ProductTile(64, 4, 2)
+        return ProductTile(64, 4, 3)
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[ProductTile]:
         for (side, warps), stages in product(((64, 2), (64, 4), (128, 8)), (2, 3)):

@@ -24,7 +24,8 @@ def variables(p: TriMulParameters, tiles: Sequence[Any]) -> dict[str, Any]:
         "transposed": p.direction == "incoming",  # which makes the sum an outgoing one
         "vectors": layout.scaled or p.gates_hidden,
         "any_tanh": any(getattr(tile, "tanh", False) for tile in tiles),
-        "any_identity": any(getattr(tile, "identity", False) for tile in tiles),
+        "any_prefetch": any(getattr(tile, "prefetch", False) for tile in tiles),
+        "neighbours": True,
     }
     own = switches | _words(p) | _padding(layout) | _packing(layout) | _intermediates(layout)
     return packing.variables(p) | own
@@ -59,6 +60,8 @@ def _padding(layout: Layout) -> dict[str, Any]:
         "ragged_norms": ragged_norms,
         "in_x": inside("j < n", dim_block),
         "in_y": inside("j[:, None] < n", layout.out_rows),
+        "in_y_block": inside("j < n", layout.out_rows),
+        "x_cache_lines": max(layout.padded_dim * p.dtype.itemsize // 128, 1),
         "in_z": ", column < PADDED_DIM" * (dim_block != layout.padded_dim),
         "align": _ALIGN,
         "offset": layout.offset,
@@ -82,6 +85,7 @@ def _packing(layout: Layout) -> dict[str, Any]:
             "b": pointers(f"{b}_proj"),
             "b_gate": pointers(f"{b}_gate"),
         },
+        "store_for_z": "_store_shuffled" if layout.resident else "_store_rows",
         "out_gate": pointers("out_gate"),
         "to_out": pointers("to_out"),
         "gate_width": "HIDDEN" if p.gates_hidden else "DIM",

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
+from kgen.kit import fields
 from kgen.kit.dtypes import DType, ElementType, Storage
 from kgen.kit.family import next_power_of_two
 from kgen.kit.signature import Group, Signature, Tensor
@@ -20,7 +21,18 @@ class Parameters(Protocol):
     @property
     def bias(self) -> bool: ...
     @property
+    def split_products(self) -> bool: ...
+    @property
     def weight_shapes(self) -> Mapping[str, tuple[int, ...]]: ...
+
+
+def split_products_field() -> Any:
+    help = "The tensor cores take each float32 operand as three bfloat16 parts, which lose nothing."
+    return fields.flag(help, default=True, quiet=True)
+
+
+def uses_tensor_cores(p: Parameters) -> bool:
+    return p.compute_dtype != DType.FLOAT32 or p.split_products
 
 
 def weight_shapes(
@@ -86,7 +98,8 @@ def variables(p: Parameters) -> dict[str, Any]:
     ragged = operand_width(p.dim) != p.dim
     return {
         "exact": p.compute_dtype == DType.FLOAT32,
-        "precision": ', input_precision="ieee"' * (p.compute_dtype == DType.FLOAT32),
+        "precision": ", input_precision=PRECISION" * (p.compute_dtype == DType.FLOAT32),
+        "neighbours": False,
         "weight_dtypes": " or ".join(weight_dtypes(p)),
         "weight_pointers": [f"{key.replace('.', '_')}_ptr" for key in p.weight_shapes],
         "linear": "weight_ptr" + ", bias_ptr" * p.bias,

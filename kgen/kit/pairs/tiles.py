@@ -12,8 +12,12 @@ def is_hopper(target: Target) -> bool:
     return target.architecture == "sm_90"
 
 
+def is_nvidia(target: Target) -> bool:
+    return str(target.architecture).startswith("sm_")
+
+
 def has_tanh(target: Target, compute_dtype: DType) -> bool:
-    return compute_dtype != DType.FLOAT32 and str(target.architecture).startswith("sm_")
+    return compute_dtype != DType.FLOAT32 and is_nvidia(target)
 
 
 def misfit(tile: Any, target: Target, compute_dtype: DType, shared_memory: int) -> str | None:
