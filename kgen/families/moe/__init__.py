@@ -1,0 +1,55 @@
+"""moe: routing, the chosen experts' gated MLPs, and their weighted sum."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from kgen.families.moe.parameters import MoeParameters
+from kgen.families.moe.tiles import FewStage, FewTile, GroupedStage, GroupedTile
+from kgen.families.moe.variables import variables
+from kgen.kit.family import Family, Stage
+from kgen.kit.signature import Signature
+
+if TYPE_CHECKING:
+    from kgen.kit.harness import Harness
+
+
+class Moe(Family[MoeParameters]):
+    name = "moe"
+    summary = "A mixture of experts: top-k routing, SwiGLU experts and their weighted sum"
+    parameters_type = MoeParameters
+    tile_types = (GroupedTile, FewTile)
+    template = "moe.py.jinja"
+
+    def stages(self, parameters: MoeParameters) -> Sequence[Stage[Any]]:
+        kinds = (GroupedStage, FewStage)
+        return [kind(parameters, name) for kind in kinds for name in ("gate_up", "down")]
+
+    def signatures(self, parameters: MoeParameters) -> Sequence[Signature]:
+        return [parameters.signature]
+
+    def early_pointers(self, parameters: MoeParameters) -> Sequence[str]:
+        """Only `few_down_kernel` has both, and the kernel before it lets it start late enough."""
+        return ("settled_experts_ptr", "down_ptr")
+
+    def harness(self, parameters: MoeParameters) -> "Harness":
+        from kgen.families.moe.harness import MoeHarness
+
+        return MoeHarness(parameters)
+
+    def name_parts(self, parameters: MoeParameters) -> Mapping[str, str]:
+        p = parameters
+        return {
+            "hidden_size": f"h{p.hidden_size}",
+            "intermediate_size": f"i{p.intermediate_size}",
+            "experts": f"e{p.experts}",
+            "top_k": f"top{p.top_k}",
+            "dtype": p.dtype.short,
+        }
+
+    def template_variables(
+        self, parameters: MoeParameters, tiles: Mapping[str, Sequence[Any]]
+    ) -> Mapping[str, Any]:
+        return variables(parameters)
+
+
+FAMILIES = (Moe(),)

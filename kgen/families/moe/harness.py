@@ -1,0 +1,152 @@
+"""Routings that are hard to get right, and sizes that the interpreter can afford."""
+
+import importlib.util
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+import triton
+
+from kgen.families.moe.parameters import MoeParameters
+from kgen.families.moe.reference import GroupedMm, Reference
+from kgen.families.moe.tiles import LONGEST_STEP
+from kgen.kit import far_rows
+from kgen.kit import tensors as kinds
+from kgen.kit.compare import Tolerance, expect_same_bits
+from kgen.kit.derived import Recipe, SignatureHarness
+from kgen.kit.harness import Case, Implementation, Promise, Reach, Workload
+from kgen.kit.tensors import Tensors, Values
+
+
+def _all_alike(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Every token takes the same experts, and the others get none."""
+    return empty.normal_(generator=generator)[:1].expand_as(empty)
+
+
+def _ties(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Zeros of both signs among them."""
+    return empty.normal_(generator=generator).round_()
+
+
+def _one_allowed(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    empty.normal_(generator=generator)
+    return empty.where(empty == empty.amax(1, keepdim=True), -math.inf)
+
+
+def _spoiled(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Every other token has a NaN, only NaN, only minus infinity, or an infinity."""
+    empty.normal_(generator=generator)
+    empty[0::8, 0] = empty[2::8] = math.nan
+    empty[4::8], empty[6::8, 0] = -math.inf, math.inf
+    return empty
+
+
+_ROUTINGS: Mapping[str, Values] = {
+    "all tokens on the same experts": _all_alike,
+    "tied logits": _ties,
+    "logits far below zero": kinds.normal(mean=-200.0, scale=3.0),
+    "logits of minus infinity": _one_allowed,
+    "NaN in some tokens' logits": _spoiled,
+}
+
+
+class MoeHarness(SignatureHarness):
+    parameters: MoeParameters
+    bench_sizes = (1, 16, 256, 4096)
+    normal_size = 1
+
+    def __init__(self, parameters: MoeParameters) -> None:
+        super().__init__(parameters, [parameters.signature])
+        self.layout_size = parameters.few_tokens + 1
+        self.sample_sizes = (1, 17, parameters.tokens_for(50))
+
+    def reference(self) -> Implementation:
+        return Reference(self.parameters)
+
+    def peers(self) -> Mapping[str, Implementation]:
+        """The reference waits for the GPU, so no graph can time it."""
+        has_transformers = importlib.util.find_spec("transformers") is not None
+        return {"grouped_mm": GroupedMm(self.parameters)} if has_transformers else {}
+
+    def describe(self, size: int) -> str:
+        return f"{size} tokens"
+
+    def shrunk(self) -> Mapping[str, int]:
+        if not triton.knobs.runtime.interpret:
+            return {}
+        p = self.parameters
+        hidden, inner = map(_smallest_like, (p.hidden_size, p.intermediate_size))
+        return replace(p, hidden_size=hidden, intermediate_size=inner).signature.sizes
+
+    def usual_values(self, recipe: Recipe) -> Mapping[str, Values]:
+        """So that the experts' sum is about as large as x and the residual."""
+        hidden, inner = _depths(recipe)
+        return {
+            "gate_up": kinds.normal(scale=hidden**-0.5),
+            "down": kinds.normal(scale=4 * inner**-0.5),
+        }
+
+    def extremes(self) -> Mapping[str, Values]:
+        """The product of a large gate and a large up would leave float16's range."""
+        return {
+            "tiny values": kinds.normal(scale=0.05),
+            "large values": kinds.normal(scale=10.0),
+            "heavy tails": kinds.cauchy(scale=1e-4),
+            "offset mean": kinds.normal(mean=5.0),
+            "zeros": kinds.constant(0.0),
+            "NaN and infinity": kinds.with_non_finite,
+        }
+
+    def tolerance(self, recipe: Recipe) -> Tolerance:
+        """Two float32 sums in another order. Tensor cores also truncate every 16 terms."""
+        k, truncates = sum(_depths(recipe)), self.parameters.dtype.itemsize == 2
+        return Tolerance(noise=max(8, math.sqrt(k), k / 64 * truncates) * 2.0**-23)
+
+    def workload(self, size: int) -> Workload:
+        """Only the experts that some token takes are read. That is their expected number."""
+        p, recipe = self.parameters, self.recipe(size, shrunk=False).but(dtypes={"residual": None})
+        idle = (1 - p.top_k / p.experts) ** size
+        lengths = {**recipe.lengths, "EXPERTS": round(p.experts * (1 - idle))}
+        moved = p.signature.bytes_moved(lengths) - size * p.hidden_size * p.dtype.itemsize
+        flops = 6 * size * p.top_k * p.hidden_size * p.intermediate_size
+        return Workload(self.case(self.describe(size), recipe), moved, flops)
+
+    def own_cases(self, limits: Sequence[int]) -> Iterator[Case]:
+        p = self.parameters
+        for tokens in (p.few_tokens, 9):
+            recipe = self.recipe(tokens).but(dtypes={"residual": None})
+            yield self.case(f"{tokens} tokens alone", recipe, everywhere=True)
+            for name, logits in _ROUTINGS.items():
+                routed = recipe.but(values={"logits": logits})
+                yield self.case(f"{tokens} tokens, {name}", routed, compiled=False)
+            padded = recipe.but(layouts={"x": kinds.padded_rows})
+            yield self.case(f"{tokens} tokens in padded rows", padded, compiled=False)
+        crowded = self.recipe(531).but(values={"logits": _all_alike})
+        yield self.case("several tiles and a short one", crowded, as_size=2**30, compiled=False)
+        yield self.case("many tokens", self.recipe(4099), reach=Reach.GPU)
+
+    def own_promises(self) -> Iterator[Promise]:
+        yield Promise("past 2^31 elements", self._many_tokens, Reach.THOROUGH)
+
+    def _many_tokens(self, module: Implementation, tensors: Tensors) -> None:
+        """In the experts' outputs. The same tiles take both calls, so their bits agree."""
+        p = self.parameters
+        period = far_rows.PERIOD * p.tokens_for(8)
+        arguments = self.recipe(period).arguments(tensors)
+        by_token = [n for n, t in p.signature.tensors.items() if not t.shapes[0][0].is_fixed]
+        repeats = 2**31 // (period * p.top_k * max(p.hidden_size, p.intermediate_size)) + 2
+        repeated = {name: arguments[name].repeat(repeats, 1) for name in by_token}
+        last = module.run(**arguments | repeated)[-period:]
+        expect_same_bits(last, module.run(**arguments), "the last tokens")
+
+
+def _depths(recipe: Recipe) -> tuple[int, int]:
+    hidden, inner = recipe.lengths["HIDDEN"], recipe.lengths["INTERMEDIATE"]
+    assert isinstance(hidden, int) and isinstance(inner, int)
+    return hidden, inner
+
+
+def _smallest_like(size: int) -> int:
+    """The same tiles divide it, so it needs the same masks."""
+    return min(size, LONGEST_STEP + size % LONGEST_STEP)

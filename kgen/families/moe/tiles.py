@@ -1,0 +1,136 @@
+"""The tiles of an expert's two projections: for a few tokens, and for tokens grouped by expert."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+
+from kgen.families.moe.parameters import MoeParameters
+from kgen.kit import fields
+from kgen.kit.family import Bucket, Stage, next_power_of_two, num_warps_field, pdl_field
+from kgen.kit.targets import Target
+
+LONGEST_STEP = 256
+_MOST_STEPS = 64  # the loop for a few tokens is unrolled
+
+
+@dataclass(frozen=True)
+class FewTile:
+    block_n: int = fields.power_of_two("Columns of the output in a program.", 1, 128)
+    block_k: int = fields.power_of_two("Columns of a weight in one step.", 16, 8192)
+    num_warps: int = num_warps_field()
+    pdl: bool = pdl_field()
+
+
+@dataclass(frozen=True)
+class GroupedTile:
+    block_m: int = fields.power_of_two("Tokens in a program.", 16, 256)
+    tail_m: int = fields.power_of_two("Tokens in one that has no more than that left.", 16, 256)
+    block_n: int = fields.power_of_two("Columns of the output in a program.", 16, 256)
+    block_k: int = fields.power_of_two("Columns of a weight in one step.", 16, LONGEST_STEP)
+    num_warps: int = num_warps_field()
+    num_stages: int = fields.integer("Steps that are loaded at once.", 1, 8)
+    pdl: bool = pdl_field()
+
+
+class _Projection:
+    """`gate_up` or `down`."""
+
+    def __init__(self, parameters: MoeParameters, projection: str) -> None:
+        p, self._is_gated = parameters, projection == "gate_up"
+        sizes = (p.intermediate_size, p.hidden_size)
+        self._parameters, (self._n, self._k) = p, sizes if self._is_gated else sizes[::-1]
+
+
+class FewStage(_Projection, Stage[FewTile]):
+    tile_type = FewTile
+    templates = ("moe/few.py.jinja", "moe/weights.py.jinja")
+
+    def __init__(self, parameters: MoeParameters, projection: str) -> None:
+        super().__init__(parameters, projection)
+        self.name, most = f"few_{projection}", parameters.few_tokens
+        self.buckets = (Bucket(most, tuple(sorted({1, most}))),)
+        # A column takes a gate's row and up's, or a row of each of the token's experts.
+        self._rows = 2 if self._is_gated else next_power_of_two(parameters.top_k)
+
+    def heuristic(self, target: Target, bucket: Bucket) -> FewTile:
+        longest = max(2048 // self._rows, 256)
+        wasted = {step: -self._k % step for step in (longest, longest // 2)}
+        block_k = min(min(wasted, key=wasted.__getitem__), max(next_power_of_two(self._k), 16))
+        block_k = max(block_k, next_power_of_two(-(-self._k // _MOST_STEPS)))
+        return self._tile(target, 4096 if target.pdl else 8192, block_k, 4)
+
+    def candidates(self, target: Target, bucket: Bucket) -> Iterator[FewTile]:
+        steps = (256, 512, 1024, 2048)
+        for per_thread, block_k, warps in product((16, 32, 64), steps, (4, 8)):
+            elements = per_thread * warps * target.warp_size
+            if block_k * self._rows <= elements and block_k <= max(self._k, 256):
+                yield self._tile(target, elements, block_k, warps)
+
+    def misfit(self, tile: FewTile, target: Target) -> str | None:
+        if self._k > _MOST_STEPS * tile.block_k:
+            return f"block_k must be at least a {_MOST_STEPS}th of {self._k}"
+        if self._rows * tile.block_n * tile.block_k > 2**17:
+            return "its weights need more registers than there are"
+        return super().misfit(tile, target)
+
+    def _tile(self, target: Target, elements: int, block_k: int, warps: int) -> FewTile:
+        block_n = min(max(elements // block_k // self._rows, 1), next_power_of_two(self._n), 128)
+        return FewTile(block_n, block_k, warps, target.pdl)
+
+
+class GroupedStage(_Projection, Stage[GroupedTile]):
+    tile_type = GroupedTile
+    templates = ("moe/grouped.py.jinja", "moe/weights.py.jinja")
+
+    def __init__(self, parameters: MoeParameters, projection: str) -> None:
+        super().__init__(parameters, projection)
+        self.name, tokens = projection, parameters.tokens_for
+        self._rows = 2 if self._is_gated else 1
+        # Each ends where the fuller experts would start to need a second tile.
+        self._heights = {
+            Bucket(tokens(8), (max(tokens(1), parameters.few_tokens + 1), tokens(8))): 16,
+            Bucket(tokens(20), (tokens(16),)): 32,
+            Bucket(tokens(48), (tokens(40),)): 64,
+            Bucket(None, (tokens(256),)): 128,
+        }
+        self.buckets = tuple(self._heights)
+
+    def heuristic(self, target: Target, bucket: Bucket) -> GroupedTile:
+        block_m = self._heights[bucket]
+        if self._parameters.dtype.itemsize == 4:
+            tile = self._tile(target, min(block_m, 32), 64, 32, 4, 2)
+        elif block_m < 128:
+            tile = self._tile(target, block_m, 64 if block_m < 64 else 128, 128, 4, 3)
+        elif target.shared_memory > 200_000:
+            tile = self._tile(target, block_m, 256, 64, 8, 3)
+        else:
+            tile = self._tile(target, block_m, 128, 32, 4, 3)
+        while self.misfit(tile, target) and tile.block_k > 16:
+            tile = replace(tile, block_k=tile.block_k // 2)
+        return tile
+
+    def candidates(self, target: Target, bucket: Bucket) -> Iterator[GroupedTile]:
+        block_m = self._heights[bucket]
+        shapes = ((64, 128, 4), (128, 64, 4), (128, 128, 4), (64, 256, 4))
+        if block_m == 128:
+            shapes = ((128, 64, 4), (128, 64, 8), (256, 64, 8), (128, 32, 4))
+        for shape, stages in product(shapes, (3, 4)):
+            yield self._tile(target, block_m, *shape, stages)
+
+    def misfit(self, tile: GroupedTile, target: Target) -> str | None:
+        rows, itemsize = self._rows * tile.block_n, self._parameters.dtype.itemsize
+        needed = tile.num_stages * (tile.block_m + rows) * tile.block_k * itemsize
+        if needed > target.shared_memory:
+            return f"it needs {needed:,} B of shared memory, of {target.shared_memory:,}"
+        if tile.block_m * rows > 2**15:
+            return "its sums need more registers than there are"
+        return super().misfit(tile, target)
+
+    def _tile(
+        self, target: Target, block_m: int, rows: int, block_k: int, warps: int, stages: int
+    ) -> GroupedTile:
+        """With this many `rows` of the weight, unless it is smaller."""
+        block_n = min(rows // self._rows, max(next_power_of_two(self._n), 16))
+        block_k = min(block_k, max(next_power_of_two(self._k), 16))
+        tail_m = 32 if block_m > 64 else block_m
+        return GroupedTile(block_m, tail_m, block_n, block_k, warps, stages, target.pdl)
