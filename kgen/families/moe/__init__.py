@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from kgen.families.moe.parameters import MoeParameters
+from kgen.families.moe.parameters import PROJECTIONS, MoeParameters
 from kgen.families.moe.tiles import FewStage, FewTile, GroupedStage, GroupedTile
 from kgen.families.moe.variables import variables
 from kgen.kit.family import Family, Stage
@@ -19,17 +19,18 @@ class Moe(Family[MoeParameters]):
     parameters_type = MoeParameters
     tile_types = (GroupedTile, FewTile)
     template = "moe.py.jinja"
+    libraries = ("quantized/unpacking.py",)
 
     def stages(self, parameters: MoeParameters) -> Sequence[Stage[Any]]:
         kinds = (GroupedStage, FewStage)
-        return [kind(parameters, name) for kind in kinds for name in ("gate_up", "down")]
+        return [kind(parameters, name) for kind in kinds for name in PROJECTIONS]
 
     def signatures(self, parameters: MoeParameters) -> Sequence[Signature]:
         return [parameters.signature]
 
     def early_pointers(self, parameters: MoeParameters) -> Sequence[str]:
-        """Only `few_down_kernel` has both, and the kernel before it lets it start late enough."""
-        return ("settled_experts_ptr", "down_ptr")
+        """Only `few_down_kernel` does that. The kernel before it lets it start late enough."""
+        return ("settled_ptr", *variables(parameters)["pointers"]["down"])
 
     def harness(self, parameters: MoeParameters) -> "Harness":
         from kgen.families.moe.harness import MoeHarness

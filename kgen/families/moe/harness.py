@@ -1,5 +1,6 @@
 """Routings that are hard to get right, and sizes that the interpreter can afford."""
 
+import functools
 import importlib.util
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +18,18 @@ from kgen.kit.compare import Tolerance, expect_same_bits
 from kgen.kit.derived import Recipe, SignatureHarness
 from kgen.kit.harness import Case, Implementation, Promise, Reach, Workload
 from kgen.kit.tensors import Tensors, Values
+
+_SPREADS = {"int4": 5.0, "int8": 75.0, "fp8": 64.0}  # of quantized weights, before their scales
+
+
+@functools.cache
+def _scales(size: float) -> Values:
+    """Far apart, so that a neighbour's is no substitute."""
+    return lambda empty, generator: empty.uniform_(0.25 * size, 1.5 * size, generator=generator)
+
+
+def _fp8_weights(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    return empty.normal_(0, _SPREADS["fp8"], generator=generator).clamp_(-448, 448)
 
 
 def _all_alike(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
@@ -73,19 +86,19 @@ class MoeHarness(SignatureHarness):
         return f"{size} tokens"
 
     def shrunk(self) -> Mapping[str, int]:
-        if not triton.knobs.runtime.interpret:
-            return {}
-        p = self.parameters
-        hidden, inner = map(_smallest_like, (p.hidden_size, p.intermediate_size))
-        return replace(p, hidden_size=hidden, intermediate_size=inner).signature.sizes
+        return self._at_most(32)
 
     def usual_values(self, recipe: Recipe) -> Mapping[str, Values]:
         """So that the experts' sum is about as large as x and the residual."""
-        hidden, inner = _depths(recipe)
-        return {
-            "gate_up": kinds.normal(scale=hidden**-0.5),
-            "down": kinds.normal(scale=4 * inner**-0.5),
-        }
+        p, (hidden, inner), values = self.parameters, _depths(recipe), dict[str, Values]()
+        for name, size in {"gate_up": hidden**-0.5, "down": 2 * inner**-0.5}.items():
+            if p.packing is None:
+                values[name] = kinds.normal(scale=size)
+                continue
+            values[name] = kinds.random_words if p.packing.is_integer else _fp8_weights
+            values[f"{name}_scales"] = _scales(size / _SPREADS[p.weights])
+            values[f"{name}_zeros"] = kinds.integers(0, 2**p.packing.bits)
+        return values
 
     def extremes(self) -> Mapping[str, Values]:
         """The product of a large gate and a large up would leave float16's range."""
@@ -124,10 +137,24 @@ class MoeHarness(SignatureHarness):
             yield self.case(f"{tokens} tokens in padded rows", padded, compiled=False)
         crowded = self.recipe(531).but(values={"logits": _all_alike})
         yield self.case("several tiles and a short one", crowded, as_size=2**30, compiled=False)
+        for size in [*limits, 2**30]:
+            wide = self.recipe(self.layout_size).but(lengths=self._at_most(LONGEST_STEP))
+            wide = wide.but(values=self.usual_values(wide))
+            name = f"several steps of the tiles for {size} tokens"
+            yield self.case(name, wide, as_size=size, compiled=False)
         yield self.case("many tokens", self.recipe(4099), reach=Reach.GPU)
 
     def own_promises(self) -> Iterator[Promise]:
         yield Promise("past 2^31 elements", self._many_tokens, Reach.THOROUGH)
+
+    def _at_most(self, period: int) -> Mapping[str, int]:
+        """In the interpreter, sizes that blocks of up to `period` divide as they do the real ones."""
+        if not triton.knobs.runtime.interpret:
+            return {}
+        p, names = self.parameters, ("hidden_size", "intermediate_size")
+        period = max(period, p.scale_rows)
+        sizes = {name: min(getattr(p, name), period + getattr(p, name) % period) for name in names}
+        return replace(p, **sizes).signature.sizes
 
     def _many_tokens(self, module: Implementation, tensors: Tensors) -> None:
         """In the experts' outputs. The same tiles take both calls, so their bits agree."""
@@ -145,8 +172,3 @@ def _depths(recipe: Recipe) -> tuple[int, int]:
     hidden, inner = recipe.lengths["HIDDEN"], recipe.lengths["INTERMEDIATE"]
     assert isinstance(hidden, int) and isinstance(inner, int)
     return hidden, inner
-
-
-def _smallest_like(size: int) -> int:
-    """The same tiles divide it, so it needs the same masks."""
-    return min(size, LONGEST_STEP + size % LONGEST_STEP)

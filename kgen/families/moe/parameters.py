@@ -4,9 +4,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kgen.kit import fields
-from kgen.kit.dtypes import DType
+from kgen.kit.dtypes import DType, Storage
 from kgen.kit.errors import KgenError
 from kgen.kit.signature import Signature, Tensor
+from kgen.patcher.quantized.packing import Packing
+
+PROJECTIONS = ("gate_up", "down")
+_STORAGE = {"int4": Storage.PACKED_INT4, "int8": Storage.PACKED_INT8, "fp8": Storage.FLOAT8_E4M3}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,17 +19,60 @@ class MoeParameters:
     intermediate_size: int = fields.integer("Channels inside one expert.", 1, 2**16)
     experts: int = fields.integer("How many there are.", 1, 1024)
     top_k: int = fields.integer("How many a token goes through.", 1, 32)
-    dtype: DType = fields.dtype("Of the activations and the weights.", DType.BFLOAT16)
+    dtype: DType = fields.dtype("Of the activations, and of plain weights.", DType.BFLOAT16)
     renormalize: bool = fields.flag(
         "Scale a token's chosen probabilities to a sum of one.", affects_speed=False
     )
     shared_expert: bool = fields.flag(
         "Add a shared expert's output, gated by one more logit.", affects_speed=False
     )
+    weights: str = fields.choice("What the experts hold. fp8 is e4m3.", "plain", *_STORAGE)
+    group_size: int = fields.integer(
+        "Quantized columns that share a scale: a power of two from 32, or 0 for all.", 0, 1024, 128
+    )
+    scale_rows: int = fields.power_of_two("Rows of FP8 weights that share a scale.", 1, 256, 1)
+    zero_points: bool = fields.flag("Take each group's zero, which is otherwise 8, or 128 in int8.")
 
     def __post_init__(self) -> None:
         if self.top_k > self.experts:
             raise KgenError(f"top_k: needs to be at most experts, {self.experts}, not {self.top_k}")
+        unused = {"plain": ("group_size", "scale_rows", "zero_points"), "fp8": ("zero_points",)}
+        for name in unused.get(self.weights, ("scale_rows",)):
+            if name in fields.without_defaults(self):
+                raise KgenError(f"{name}: is not for weights = {self.weights}")
+        if self.packing is None:
+            return
+        if self.dtype == DType.FLOAT32:
+            raise KgenError("dtype: quantized weights need float16 or bfloat16")
+        if self.group_size not in (0, *(2**power for power in range(5, 11))):
+            raise KgenError(f"group_size: needs 0 or a power of two from 32, got {self.group_size}")
+        for name in ("hidden_size", "intermediate_size"):
+            if self.packing.is_integer and (size := getattr(self, name)) % 32:
+                raise KgenError(f"{name}: {self.weights} needs a multiple of 32, got {size}")
+        if any(n % self.scale_rows for n, _ in self.shapes.values()):
+            raise KgenError("scale_rows: needs to divide hidden_size and twice intermediate_size")
+
+    @cached_property
+    def packing(self) -> Packing | None:
+        if self.weights == "plain":
+            return None
+        return Packing(self.weights, self.group_size, self.scale_rows, self.zero_points)
+
+    @property
+    def factors(self) -> list[str]:
+        """What comes with each quantized weight."""
+        return ["scales"] * bool(self.packing) + ["zeros"] * self.zero_points
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, int]]:
+        """Of one expert's weights."""
+        hidden, inner = self.hidden_size, self.intermediate_size
+        return {"gate_up": (2 * inner, hidden), "down": (hidden, inner)}
+
+    @property
+    def run(self) -> int:
+        """The columns in 16 bytes of a weight, or in 32 of float32."""
+        return 128 // self.packing.bits if self.packing else 8
 
     @property
     def few_tokens(self) -> int:
@@ -38,20 +85,20 @@ class MoeParameters:
 
     @cached_property
     def signature(self) -> Signature:
-        token, logits = Tensor("... HIDDEN", self.dtype), "EXPERTS" + "+1" * self.shared_expert
-        arguments = {
-            "x": Tensor("... HIDDEN", self.dtype, strided=True),
-            "logits": Tensor(f"... {logits}", self.dtype),
-            "gate_up": Tensor("EXPERTS GATE_UP HIDDEN", self.dtype),
-            "down": Tensor("EXPERTS HIDDEN INTERMEDIATE", self.dtype),
-            **({"shared": token} if self.shared_expert else {}),
-            "residual": Tensor("... HIDDEN", self.dtype, optional=True, omittable=True),
-        }
         sizes = {
             "HIDDEN": self.hidden_size,
             "INTERMEDIATE": self.intermediate_size,
             "GATE_UP": 2 * self.intermediate_size,
             "EXPERTS": self.experts,
+        }
+        token, logits = Tensor("... HIDDEN", self.dtype), "EXPERTS" + "+1" * self.shared_expert
+        arguments = {
+            "x": Tensor("... HIDDEN", self.dtype, strided=True),
+            "logits": Tensor(f"... {logits}", self.dtype),
+            **self._weight("gate_up", "GATE_UP", "HIDDEN", sizes),
+            **self._weight("down", "HIDDEN", "INTERMEDIATE", sizes),
+            **({"shared": token} if self.shared_expert else {}),
+            "residual": Tensor("... HIDDEN", self.dtype, optional=True, omittable=True),
         }
         return Signature(
             doc="Return each token's weighted sum over its experts.",
@@ -60,3 +107,17 @@ class MoeParameters:
             sizes=sizes,
             launcher="_mix",
         )
+
+    def _weight(self, name: str, n: str, k: str, sizes: dict[str, int]) -> dict[str, Tensor]:
+        """The tensors of one projection. It adds the axes of any scales to `sizes`."""
+        tensors = {name: Tensor(f"EXPERTS {n} {k}", _STORAGE.get(self.weights, self.dtype))}
+        if self.packing is None:
+            return tensors
+        blocks, groups = f"{n}_BLOCKS" if self.scale_rows > 1 else n, f"{k}_GROUPS"
+        sizes[blocks], sizes[groups] = self.packing.scales_shape(sizes[n], sizes[k])
+        as_stored = (self.dtype, *(other for other in DType if other != self.dtype))
+        dtypes = {"scales": as_stored if self.packing.is_integer else (DType.FLOAT32,)}
+        for each in self.factors:
+            axes = f"EXPERTS {blocks} {groups}"
+            tensors[f"{name}_{each}"] = Tensor(axes, dtypes.get(each, self.dtype))
+        return tensors

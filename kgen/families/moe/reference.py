@@ -1,32 +1,41 @@
 """A mixture of experts in torch: its definition, and as transformers runs it."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 import torch.nn.functional as F
+from torch.utils.weak import WeakIdKeyDictionary
 
-from kgen.families.moe.parameters import MoeParameters
+from kgen.families.moe.parameters import PROJECTIONS, MoeParameters
 from kgen.kit.tensors import widen
+from kgen.patcher.quantized import layout
+
+Given = Mapping[str, torch.Tensor]  # a call's arguments, by name
 
 
 class Reference:
     def __init__(self, parameters: MoeParameters) -> None:
         self.parameters = parameters
 
-    def run(
-        self,
-        x: torch.Tensor,
-        logits: torch.Tensor,
-        gate_up: torch.Tensor,
-        down: torch.Tensor,
-        *addends: torch.Tensor | None,
-    ) -> torch.Tensor:
+    def run(self, *arguments: Any) -> torch.Tensor:
         p = self.parameters
+        given = dict(zip(p.signature.arguments, arguments, strict=False))
+        x, logits = given["x"], given["logits"]
         shares, experts = self.route(logits.reshape(-1, logits.shape[-1])[:, : p.experts])
-        y = self.mix(x.reshape(-1, x.shape[-1]), experts, shares, gate_up, down).view(x.shape)
-        gates = [widen(logits[..., -1:]).sigmoid()] * p.shared_expert
-        for gate, addend in zip([*gates, None], addends, strict=False):
-            if addend is not None:
-                y = y + (addend if gate is None else gate.to(y.dtype) * addend)
-        return y.to(x.dtype)
+        y = self.mix(x.reshape(-1, x.shape[-1]), experts, shares, given).view(x.shape)
+        if p.shared_expert:
+            y = y + logits[..., -1:].to(y.dtype).sigmoid() * given["shared"]
+        return (y if given.get("residual") is None else y + given["residual"]).to(x.dtype)
+
+    def weight(self, given: Given, name: str, index: Any) -> torch.Tensor:
+        """Quantized ones are exact in float64, and else rounded as the tensor cores get them."""
+        p, dtype = self.parameters, given["x"].dtype
+        if p.packing is None:
+            return given[name][index]
+        scales, *zeros = (given[f"{name}_{each}"][index] for each in p.factors)
+        scales = scales.to(dtype) if p.packing.is_integer else scales
+        return layout.dequantize(p.packing, given[name][index], scales, *zeros, dtype=dtype)
 
     def route(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Of equal logits the first wins, which `topk` leaves open."""
@@ -34,19 +43,15 @@ class Reference:
         return self._scaled(widen(logits).softmax(1).gather(1, experts)), experts
 
     def mix(
-        self,
-        x: torch.Tensor,
-        experts: torch.Tensor,
-        shares: torch.Tensor,
-        gate_up: torch.Tensor,
-        down: torch.Tensor,
+        self, x: torch.Tensor, experts: torch.Tensor, shares: torch.Tensor, given: Given
     ) -> torch.Tensor:
         y = torch.zeros_like(widen(x))
         for expert in experts.unique().tolist():
             token, place = torch.where(experts == expert)
-            gate, up = F.linear(widen(x[token]), widen(gate_up[expert])).chunk(2, dim=1)
+            gate_up, down = (widen(self.weight(given, name, expert)) for name in PROJECTIONS)
+            gate, up = F.linear(widen(x[token]), gate_up).chunk(2, dim=1)
             inner = widen((F.silu(gate) * up).to(x.dtype))
-            output = F.linear(inner, widen(down[expert])).to(x.dtype)
+            output = F.linear(inner, down).to(x.dtype)
             y[token] += shares[token, place, None] * output
         return y
 
@@ -55,7 +60,7 @@ class Reference:
 
 
 class GroupedMm(Reference):
-    """transformers' own experts, after the routing that its models do."""
+    """transformers' own experts, after its own routing. It keeps quantized weights in 16 bits."""
 
     def __init__(self, parameters: MoeParameters) -> None:
         from transformers import MixtralConfig
@@ -66,19 +71,19 @@ class GroupedMm(Reference):
         config._experts_implementation = "grouped_mm"
         with torch.device("meta"):
             self._module = MixtralExperts(config)
+        self._dequantized = WeakIdKeyDictionary()
 
     def route(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         shares, experts = logits.softmax(1, dtype=torch.float32).topk(self.parameters.top_k)
         return self._scaled(shares).to(logits.dtype), experts
 
     def mix(
-        self,
-        x: torch.Tensor,
-        experts: torch.Tensor,
-        shares: torch.Tensor,
-        gate_up: torch.Tensor,
-        down: torch.Tensor,
+        self, x: torch.Tensor, experts: torch.Tensor, shares: torch.Tensor, given: Given
     ) -> torch.Tensor:
-        vars(self._module).update(gate_up_proj=gate_up, down_proj=down)
+        for name in PROJECTIONS:
+            weight = given[name]
+            if self.parameters.packing and weight not in self._dequantized:
+                self._dequantized[weight] = self.weight(given, name, ...)
+            vars(self._module)[f"{name}_proj"] = self._dequantized.get(weight, weight)
         y: torch.Tensor = self._module(x, experts, shares)
         return y

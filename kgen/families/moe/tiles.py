@@ -15,8 +15,8 @@ _MOST_STEPS = 64  # the loop for a few tokens is unrolled
 
 @dataclass(frozen=True)
 class FewTile:
-    block_n: int = fields.power_of_two("Columns of the output in a program.", 1, 128)
-    block_k: int = fields.power_of_two("Columns of a weight in one step.", 16, 8192)
+    block_n: int = fields.power_of_two("Columns of the output in a program.", 1, 512)
+    block_k: int = fields.power_of_two("Columns of a weight in one step.", 8, 2**15)
     num_warps: int = num_warps_field()
     pdl: bool = pdl_field()
 
@@ -39,53 +39,54 @@ class _Projection:
         p, self._is_gated = parameters, projection == "gate_up"
         sizes = (p.intermediate_size, p.hidden_size)
         self._parameters, (self._n, self._k) = p, sizes if self._is_gated else sizes[::-1]
+        self._rows = 2 if self._is_gated else 1  # of the weight, for a column of the output
 
 
 class FewStage(_Projection, Stage[FewTile]):
     tile_type = FewTile
-    templates = ("moe/few.py.jinja", "moe/weights.py.jinja")
+    templates = ("moe/few.py.jinja", "moe/runs.py.jinja")
 
     def __init__(self, parameters: MoeParameters, projection: str) -> None:
         super().__init__(parameters, projection)
-        self.name, most = f"few_{projection}", parameters.few_tokens
+        self.name, most, run = f"few_{projection}", parameters.few_tokens, parameters.run
         self.buckets = (Bucket(most, tuple(sorted({1, most}))),)
-        # A column takes a gate's row and up's, or a row of each of the token's experts.
-        self._rows = 2 if self._is_gated else next_power_of_two(parameters.top_k)
+        # The rows of `down` of all of a token's experts count as one.
+        self._runs = -(-self._k // run) * (1 if self._is_gated else parameters.top_k)
 
     def heuristic(self, target: Target, bucket: Bucket) -> FewTile:
-        longest = max(2048 // self._rows, 256)
-        wasted = {step: -self._k % step for step in (longest, longest // 2)}
-        block_k = min(min(wasted, key=wasted.__getitem__), max(next_power_of_two(self._k), 16))
-        block_k = max(block_k, next_power_of_two(-(-self._k // _MOST_STEPS)))
-        return self._tile(target, 4096 if target.pdl else 8192, block_k, 4)
+        """A thread takes one run of each row in a step, and no step should be half empty."""
+        runs = min(128, next_power_of_two(self._runs))
+        if runs > 32 and -self._runs % runs * 8 > self._runs:
+            runs //= 2
+        runs = max(runs, next_power_of_two(-(-self._runs // _MOST_STEPS)))
+        return self._tile(target, runs, 4 if target.pdl else 8)
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[FewTile]:
-        steps = (256, 512, 1024, 2048)
-        for per_thread, block_k, warps in product((16, 32, 64), steps, (4, 8)):
-            elements = per_thread * warps * target.warp_size
-            if block_k * self._rows <= elements and block_k <= max(self._k, 256):
-                yield self._tile(target, elements, block_k, warps)
+        for runs, rows in product((32, 64, 128, 256), (2, 4, 8, 16)):
+            if runs <= next_power_of_two(self._runs) and self._runs <= 16 * runs:
+                yield self._tile(target, runs, rows)
 
     def misfit(self, tile: FewTile, target: Target) -> str | None:
-        if self._k > _MOST_STEPS * tile.block_k:
-            return f"block_k must be at least a {_MOST_STEPS}th of {self._k}"
-        if self._rows * tile.block_n * tile.block_k > 2**17:
+        if (runs := tile.block_k // self._parameters.run) * _MOST_STEPS < self._runs:
+            return f"block_k is too short for at most {_MOST_STEPS} steps"
+        if self._rows * tile.block_n * runs > 2**14:
             return "its weights need more registers than there are"
         return super().misfit(tile, target)
 
-    def _tile(self, target: Target, elements: int, block_k: int, warps: int) -> FewTile:
-        block_n = min(max(elements // block_k // self._rows, 1), next_power_of_two(self._n), 128)
-        return FewTile(block_n, block_k, warps, target.pdl)
+    def _tile(self, target: Target, runs: int, rows: int) -> FewTile:
+        """With this many `rows` of the weight, or more if its runs cannot fill a warp."""
+        block_n = min(rows * max(32 // runs, 1) // self._rows, next_power_of_two(self._n))
+        warps = min(max(runs // target.warp_size, 1), 8)
+        return FewTile(block_n, runs * self._parameters.run, warps, target.pdl)
 
 
 class GroupedStage(_Projection, Stage[GroupedTile]):
     tile_type = GroupedTile
-    templates = ("moe/grouped.py.jinja", "moe/weights.py.jinja")
+    templates = ("moe/grouped.py.jinja", "moe/blocks.py.jinja")
 
     def __init__(self, parameters: MoeParameters, projection: str) -> None:
         super().__init__(parameters, projection)
         self.name, tokens = projection, parameters.tokens_for
-        self._rows = 2 if self._is_gated else 1
         # Each ends where the fuller experts would start to need a second tile.
         self._heights = {
             Bucket(tokens(8), (max(tokens(1), parameters.few_tokens + 1), tokens(8))): 16,
@@ -99,13 +100,16 @@ class GroupedStage(_Projection, Stage[GroupedTile]):
         block_m = self._heights[bucket]
         if self._parameters.dtype.itemsize == 4:
             tile = self._tile(target, min(block_m, 32), 64, 32, 4, 2)
+        elif self._parameters.packing:
+            rows, block_k = (64, 256) if block_m < 64 else (128, 128)
+            tile = self._tile(target, block_m, rows, block_k, rows // 16, 3)
         elif block_m < 128:
             tile = self._tile(target, block_m, 64 if block_m < 64 else 128, 128, 4, 3)
         elif target.shared_memory > 200_000:
             tile = self._tile(target, block_m, 256, 64, 8, 3)
         else:
             tile = self._tile(target, block_m, 128, 32, 4, 3)
-        while self.misfit(tile, target) and tile.block_k > 16:
+        while self.misfit(tile, target) and tile.block_k > 32:
             tile = replace(tile, block_k=tile.block_k // 2)
         return tile
 
@@ -114,12 +118,19 @@ class GroupedStage(_Projection, Stage[GroupedTile]):
         shapes = ((64, 128, 4), (128, 64, 4), (128, 128, 4), (64, 256, 4))
         if block_m == 128:
             shapes = ((128, 64, 4), (128, 64, 8), (256, 64, 8), (128, 32, 4))
+        if self._parameters.packing:
+            shapes = ((64, 128, 4), (64, 256, 4), (128, 64, 8), (128, 128, 8), (128, 256, 8))
         for shape, stages in product(shapes, (3, 4)):
             yield self._tile(target, block_m, *shape, stages)
 
     def misfit(self, tile: GroupedTile, target: Target) -> str | None:
-        rows, itemsize = self._rows * tile.block_n, self._parameters.dtype.itemsize
-        needed = tile.num_stages * (tile.block_m + rows) * tile.block_k * itemsize
+        p, rows = self._parameters, self._rows * tile.block_n
+        if tile.block_k < p.run:
+            return f"block_k is at least {p.run} for {p.weights}"
+        column = max(tile.block_m, tile.tail_m) * p.dtype.itemsize
+        column += rows * p.packing.bits // 8 if p.packing else rows * p.dtype.itemsize
+        # Some GPUs pass unpacked weights through shared memory once more.
+        needed = (tile.num_stages * column + 2 * rows * bool(p.packing)) * tile.block_k
         if needed > target.shared_memory:
             return f"it needs {needed:,} B of shared memory, of {target.shared_memory:,}"
         if tile.block_m * rows > 2**15:
@@ -131,6 +142,6 @@ class GroupedStage(_Projection, Stage[GroupedTile]):
     ) -> GroupedTile:
         """With this many `rows` of the weight, unless it is smaller."""
         block_n = min(rows // self._rows, max(next_power_of_two(self._n), 16))
-        block_k = min(block_k, max(next_power_of_two(self._k), 16))
+        block_k = min(block_k, max(next_power_of_two(self._k), 32))
         tail_m = 32 if block_m > 64 else block_m
         return GroupedTile(block_m, tail_m, block_n, block_k, warps, stages, target.pdl)
