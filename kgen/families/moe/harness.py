@@ -148,7 +148,7 @@ class MoeHarness(SignatureHarness):
         yield Promise("past 2^31 elements", self._many_tokens, Reach.THOROUGH)
 
     def _at_most(self, period: int) -> Mapping[str, int]:
-        """In the interpreter, sizes that blocks of up to `period` divide as they do the real ones."""
+        """For the interpreter. Blocks of up to `period` divide these as they do the real sizes."""
         if not triton.knobs.runtime.interpret:
             return {}
         p, names = self.parameters, ("hidden_size", "intermediate_size")
