@@ -104,6 +104,19 @@ VALID = {
         },
         "normal",
     ),
+    "moe": (
+        {
+            "hidden_size": st.integers(1, 4).map(lambda count: 32 * count),
+            "intermediate_size": st.integers(1, 3).map(lambda count: 32 * count),
+            "experts": st.integers(4, 20),
+            "top_k": st.integers(1, 4),
+            "dtype": st.sampled_from(["bf16", "fp16"]),
+            "weights": st.sampled_from(["plain", "fp8", "int4", "int8"]),
+            "renormalize": st.booleans(),
+            "shared_expert": st.booleans(),
+        },
+        "normal",
+    ),
     "circuit": (
         {
             "hidden_size": st.integers(8, 300),

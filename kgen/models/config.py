@@ -9,6 +9,7 @@ from typing import Any
 from kgen.kit import fields, files
 from kgen.kit.dtypes import DType
 from kgen.kit.errors import KgenError, describe_causes, quote, within
+from kgen.models import experts
 from kgen.patcher.architectures import ARCHITECTURES, MULTIMODAL, Architecture
 from kgen.patcher.plan import ACTIVATIONS
 
@@ -44,6 +45,7 @@ class Options:
 
     partial_rotary_factor: float = fields.real("", 0, 1, 1.0)
     residual_multiplier: float = fields.real("", -(2**16), 2**16, 1.0)
+    qkv_bias: bool = fields.flag("", True)
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,15 @@ class Model:
     gated_by_silu: bool
     activation: str | None = "silu"  # as the GEMM names it, if it has it
     options: Options = Options()
+    sparse_mlps: tuple[experts.Mlp, ...] = ()  # of each kind of layer, in a mixture of experts
+
+    @property
+    def mlps(self) -> tuple[experts.Mlp, ...]:
+        return self.sparse_mlps or (experts.Mlp(self.config.intermediate_size),)
+
+    @property
+    def qkv_bias(self) -> bool:
+        return self.config.attention_bias or (self.architecture.qkv_bias and self.options.qkv_bias)
 
 
 @dataclass(frozen=True)
@@ -106,7 +117,7 @@ def describe(document: Document) -> Model:
     architecture, given = ARCHITECTURES[document.text_type], document.text_keys
     rope = given.get("rope_parameters") or given.get("rope_scaling")
     merged = {**architecture.defaults, **given, **(rope if isinstance(rope, dict) else {})}
-    ignored = {"attention_bias", "mlp_bias"} - set(architecture.bias_keys)
+    ignored = {"attention_bias", "mlp_bias", "qkv_bias"} - set(architecture.bias_keys)
     ignored |= {"partial_rotary_factor"} if not architecture.partial_rope else set()
     ignored |= {"residual_multiplier"} if not architecture.multipliers else set()
     # As in transformers, null asks for a value to be derived.
@@ -117,12 +128,16 @@ def describe(document: Document) -> Model:
         options = fields.parse(
             Options, {k: known[k] for k in fields.fields_of(Options) if k in known}
         )
+        sparsity = architecture.experts
+        mlps = experts.mlps(sparsity, known, config.hidden_size) if sparsity else ()
 
     name = given.get("hidden_act", "silu")
     if architecture.gemma_style:
         name = given.get("hidden_activation") or "gelu_pytorch_tanh"
     activation = ACTIVATIONS.get(fields.normalize(name))
-    return Model(architecture, config, activation == "silu", activation, options)
+    if sparsity and activation != "silu":  # the only one that experts have a kernel for
+        activation = None
+    return Model(architecture, config, activation == "silu", activation, options, mlps)
 
 
 def _locate(source: str, revision: str | None) -> Path:

@@ -1,6 +1,7 @@
 """The manifest entries for a model: exactly the kernels that `kgen.patch` will look for."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from kgen.kit.errors import KgenError, within
@@ -14,6 +15,11 @@ _USES = {
     "o": "Whole layers: o_proj",
     "gate_up": "Whole layers: the gate and the up projection",
     "down": "Whole layers: down_proj",
+    "shared_gate_up": "Whole layers: the shared expert's gate and up projection",
+    "shared_down": "Whole layers: the shared expert's down_proj",
+    "mlp_norm": "Whole layers: the norm before the experts",
+    "router": "The router",
+    "experts": "The experts",
     "norm": "Whole layers: the norm of a branch, and its add",
     "rope": "Whole layers: a prompt's queries and keys",
     "attention": "generate: attention",
@@ -24,6 +30,8 @@ _USES = {
 
 def entries(model: Model, ranks: int) -> list[Entry]:
     """`ranks` GPUs share each GEMM, split as Megatron and vLLM do."""
+    if ranks > 1 and model.architecture.experts:
+        raise KgenError("--tp is not for a mixture of experts, whose kernels take whole experts")
     uses: dict[str, tuple[list[str], dict[str, Any]]] = {}
     for use, keys in {**_norms(model), **_gemms(model, ranks), **_whole(model, ranks)}.items():
         keys = {**keys, "dtype": model.config.dtype}
@@ -46,20 +54,23 @@ def _whole(model: Model, ranks: int) -> dict[str, dict[str, Any]]:
     layer = plan.Layer(
         architecture=architecture,
         hidden=config.hidden_size,
-        intermediate=config.intermediate_size,
+        intermediate=0,
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
         head_dim=config.head_dim,
         rotary_dim=int(config.head_dim * model.options.partial_rotary_factor),
         eps=config.rms_norm_eps,
         activation=model.activation,
-        qkv_bias=config.attention_bias or architecture.qkv_bias,
+        qkv_bias=model.qkv_bias,
         o_bias=config.attention_bias and architecture.o_bias,
         mlp_bias=config.mlp_bias,
         residual_multiplier=model.options.residual_multiplier,
         ranks=ranks,
     )
-    kernels = layer.block_kernels() | layer.step_kernels(config.vocab_size)
+    kernels: dict[str, plan.Entry] = {}
+    for mlp in model.mlps:
+        kernels |= replace(layer, intermediate=mlp.width, experts=mlp.experts).block_kernels()
+    kernels |= layer.step_kernels(config.vocab_size)
     return {_USES[role]: keys for role, keys in kernels.items()}
 
 
@@ -94,19 +105,22 @@ def _gemms(model: Model, ranks: int) -> dict[str, dict[str, Any]]:
     def gemm(n: int, k: int, bias: bool = False, **others: str) -> dict[str, Any]:
         return {"family": "gemm", "n": n, "k": k, **({"bias": True} if bias else {}), **others}
 
-    queries, inner = share("num_attention_heads") * config.head_dim, share("intermediate_size")
+    queries = share("num_attention_heads") * config.head_dim
     # With more GPUs than key and value heads, each GPU holds a copy of one.
     copied = ranks % config.num_key_value_heads == 0
     keys = (1 if copied else share("num_key_value_heads")) * config.head_dim
     hidden, whole = config.hidden_size, ranks == 1  # a partial sum must not get the bias
-    qkv_bias = config.attention_bias or model.architecture.qkv_bias
     o_bias = config.attention_bias and model.architecture.o_bias
     is_gated = model.gated_by_silu and len(model.architecture.gate_up) > 1
     gating = {"epilogue": "silu_mul"} if is_gated else {}
-    return {
-        "q_proj, k_proj and v_proj, stacked": gemm(queries + 2 * keys, hidden, qkv_bias),
+    gemms = {
+        "q_proj, k_proj and v_proj, stacked": gemm(queries + 2 * keys, hidden, model.qkv_bias),
         "o_proj": gemm(hidden, queries, o_bias and whole),
-        "gate_proj and up_proj, stacked": gemm(2 * inner, hidden, config.mlp_bias, **gating),
-        "down_proj": gemm(hidden, inner, config.mlp_bias and whole),
-        "lm_head": gemm(math.ceil(config.vocab_size / ranks), hidden),
     }
+    for width, experts in model.mlps:
+        owner = "The shared expert's " if experts else ""
+        if inner := width if experts else share("intermediate_size"):
+            gate_up = gemm(2 * inner, hidden, config.mlp_bias, **gating)
+            gemms[f"{owner}gate_proj and up_proj, stacked"] = gate_up
+            gemms[f"{owner}down_proj"] = gemm(hidden, inner, config.mlp_bias and whole)
+    return gemms | {"lm_head": gemm(math.ceil(config.vocab_size / ranks), hidden)}

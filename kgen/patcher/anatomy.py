@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from . import guard, plan, shards
+from . import guard, mixture, plan, shards
 from .architectures import Architecture, identify
 from .guard import UnsupportedError
 
@@ -36,9 +36,11 @@ class Parts(NamedTuple):
 
     layer: Any
     attention: Branch
-    mlp: Branch
+    mlp: Branch  # of a sparse layer, with its shared expert or else with no projections
     head_norms: list[torch.Tensor]
-    tensors: list[torch.Tensor]  # all of the above
+    experts: mixture.Mixture | None
+    tensors: list[torch.Tensor]  # all of the above that must be in the activations' dtype
+    packed: list[torch.Tensor]  # and the others
 
 
 def activation_of(module: nn.Module) -> str | None:
@@ -48,20 +50,30 @@ def activation_of(module: nn.Module) -> str | None:
 def find(layer: Any, architecture: Architecture) -> Parts:
     modules = layer._modules
     attention, mlp = modules["self_attn"]._modules, modules["mlp"]._modules
+    experts = mixture.find(modules["mlp"]) if architecture.experts and "experts" in mlp else None
+    if experts is not None:
+        mlp = mlp["shared_expert"]._modules if "shared_expert" in mlp else None
     norms = [
         [guard.parameter(modules[name], "weight")] if name else [] for name in architecture.norms
     ]
     names = ("q_norm", "k_norm") if architecture.head_norms else ()
     head_norms = [guard.parameter(attention[name], "weight") for name in names]
     tensors = [*norms[0], *norms[1], *norms[2], *norms[3], *head_norms]
+    qkv = [attention[name] for name in architecture.qkv]
+    gate_up, down = (
+        ([mlp[n] for n in architecture.gate_up], mlp["down_proj"]) if mlp else ([], None)
+    )
     branches = []
     for before, opening, closing, after in (
-        (norms[0], [attention[name] for name in architecture.qkv], attention["o_proj"], norms[1]),
-        (norms[2], [mlp[name] for name in architecture.gate_up], mlp["down_proj"], norms[3]),
+        (norms[0], qkv, attention["o_proj"], norms[1]),
+        (norms[2], gate_up, down, norms[3]),
     ):
-        operands = _operands(opening, tensors), _operands([closing], tensors)
+        operands = (
+            (_operands(opening, tensors), _operands([closing], tensors)) if opening else ([], [])
+        )
         branches.append(Branch(before, opening, closing, after, *operands))
-    return Parts(layer, branches[0], branches[1], head_norms, tensors)
+    plain, packed = ([], []) if experts is None else (experts.plain, experts.packed)
+    return Parts(layer, branches[0], branches[1], head_norms, experts, tensors + plain, packed)
 
 
 def _operands(linears: list[Any], seen: list[torch.Tensor]) -> list[Any]:
@@ -82,29 +94,49 @@ def expected_modules(layer: Any, architecture: Architecture) -> dict[str, Sequen
     head_norms = ("self_attn.q_norm", "self_attn.k_norm") if architecture.head_norms else ()
     norms = [*filter(None, architecture.norms), *head_norms]
     linears = [f"self_attn.{name}" for name in (*architecture.qkv, "o_proj")]
-    linears += [f"mlp.{name}" for name in (*architecture.gate_up, "down_proj")]
-    roles = {"self_attn": "Attention", "mlp": "MLP", **dict.fromkeys(norms, "RMSNorm")}
+    roles = {"self_attn": "Attention", **dict.fromkeys(norms, "RMSNorm")}
+    sparse: dict[str, Sequence[str]] = {}
+    if mixture.is_sparse(layer.mlp):
+        within = mixture.expected_modules(layer.mlp, architecture)
+        sparse = {f"mlp.{path}".removesuffix("."): names for path, names in within.items()}
+    activations = []
+    if mlp := _dense_mlp(layer, architecture):
+        linears += [f"{mlp}.{name}" for name in (*architecture.gate_up, "down_proj")]
+        roles[mlp], activations = "MLP", [f"{mlp}.{architecture.activation}"]
     kinds = dict.fromkeys(linears, nn.Linear) | dict.fromkeys(architecture.dropouts, nn.Dropout)
-    found, activation = dict(layer.named_modules()), f"mlp.{architecture.activation}"
+    found = dict(layer.named_modules())
     if (
-        found.keys() != {"", activation, *roles, *kinds}
+        found.keys() != {"", *activations, *roles, *kinds, *sparse}
         or any(identify(found[path]) != (architecture, role) for path, role in roles.items())
         or any(type(found[path]) is not kind for path, kind in kinds.items())
     ):
         raise UnsupportedError(f"its modules are not just those of {type(layer).__name__}")
     return {
         **dict.fromkeys(found, ()),
+        **sparse,
         "": ["residual_multiplier"] * architecture.multipliers,
         "self_attn": [name for name in _ATTENTION_SETTINGS if hasattr(layer.self_attn, name)],
         **dict.fromkeys(norms, (architecture.eps_name,)),
     }
 
 
+def _dense_mlp(layer: Any, architecture: Architecture) -> str | None:
+    """The path of the MLP that every token takes, if there is one."""
+    if architecture.experts is None or not mixture.is_sparse(layer.mlp):
+        return "mlp"
+    return "mlp.shared_expert" if architecture.experts.shared else None
+
+
 def measure(parts: Parts, architecture: Architecture) -> plan.Layer:
     layer, attention, mlp = parts.layer, parts.attention, parts.mlp
     norms = (m for m in layer.modules() if identify(m)[1] == "RMSNorm")
     epsilons = {getattr(norm, architecture.eps_name) for norm in norms}
-    activation = activation_of(getattr(layer.mlp, architecture.activation))
+    owner = layer.get_submodule(_dense_mlp(layer, architecture) or "mlp.experts")
+    activation, experts = activation_of(getattr(owner, architecture.activation)), None
+    if parts.experts is not None:
+        experts = mixture.measure(layer.mlp, activation_of(layer.mlp.experts.act_fn))
+        if shards.ranks(attention.closing) > 1:
+            raise UnsupportedError("it has experts, and its weights are sharded")
     if len(epsilons) > 1 or activation is None:
         raise UnsupportedError("its norms differ in eps, or no kernel has its activation")
     head_dim, config = layer.self_attn.head_dim, layer.self_attn.config
@@ -116,7 +148,7 @@ def measure(parts: Parts, architecture: Architecture) -> plan.Layer:
     return plan.Layer(
         architecture=architecture,
         hidden=hidden,
-        intermediate=mlp.closing.weight.shape[1],
+        intermediate=mlp.closing.weight.shape[1] if mlp.opening else 0,
         heads=queries // head_dim,
         kv_heads=keys // head_dim,
         head_dim=head_dim,
@@ -125,9 +157,10 @@ def measure(parts: Parts, architecture: Architecture) -> plan.Layer:
         activation=activation,
         qkv_bias=attention.opening[0].bias is not None,
         o_bias=attention.closing.bias is not None,
-        mlp_bias=mlp.closing.bias is not None,
+        mlp_bias=bool(mlp.opening) and mlp.closing.bias is not None,
         residual_multiplier=layer.residual_multiplier if architecture.multipliers else 1.0,
         ranks=shards.ranks(attention.closing),
+        experts=experts,
     )
 
 
@@ -140,7 +173,8 @@ def require_styles(parts: Parts, sizes: plan.Layer) -> None:
 
 def require_shapes(parts: Parts, sizes: plan.Layer) -> None:
     attention, mlp = parts.attention, parts.mlp
-    stacks = (attention.opening, [attention.closing], mlp.opening, [mlp.closing])
+    stacks = [attention.opening, [attention.closing]]
+    stacks += [mlp.opening, [mlp.closing]] if mlp.opening else []
     for linears, entry in zip(stacks, sizes.block_kernels().values(), strict=False):
         shapes = [shards.local(linear.weight).shape for linear in linears]
         has_bias = sizes.mlp_bias if linears is mlp.opening else linears[0].bias is not None

@@ -14,6 +14,15 @@ class Norms(NamedTuple):
     after_mlp: str | None = None
 
 
+class Sparsity(NamedTuple):
+    """How a config describes a mixture of experts."""
+
+    width_key: str = "intermediate_size"  # of one expert
+    shared: bool = False  # every token also takes one of shared_expert_intermediate_size
+    dense_layers: bool = False  # it obeys mlp_only_layers and decoder_sparse_step
+    renormalizes: bool = False  # always, whatever norm_topk_prob says
+
+
 @dataclass(frozen=True)
 class Architecture:
     """The defaults describe Llama."""
@@ -22,8 +31,8 @@ class Architecture:
     defaults: Mapping[str, Any]  # what transformers assumes for a key that config.json leaves out
     gemma_style: bool = False  # its norms take 1 + weight, and its config says hidden_activation
     head_norms: bool = False  # on the queries and keys
-    qkv_bias: bool = False  # always, whatever the config says
-    bias_keys: tuple[str, ...] = ()  # those of attention_bias and mlp_bias that it obeys
+    qkv_bias: bool = False  # whatever attention_bias says
+    bias_keys: tuple[str, ...] = ()  # those of attention_bias, mlp_bias and qkv_bias that it obeys
     _: KW_ONLY
     norms: Norms = Norms()
     rounds_last: bool = False  # its norms round once, after the weight
@@ -43,10 +52,13 @@ class Architecture:
     caps_attention: bool = False  # with attn_logit_softcapping
     multipliers: bool = False  # on the embedding, the branches and the logits
     restarts_cache: bool = False  # as a text passes original_max_position_embeddings
+    names_window: bool = True  # to the function that attends, and not only through the mask
+    clips_qkv: bool = False  # it obeys clip_qkv, which no kernel does
+    experts: Sparsity | None = None
 
     @property
     def package(self) -> str:
-        return f"transformers.models.{self.class_prefix.lower()}."
+        return f"transformers.models.{self.class_prefix.replace('Moe', '_moe').lower()}."
 
     @property
     def eps_name(self) -> str:
@@ -70,6 +82,10 @@ def _defaults(vocabulary: int, hidden: int, intermediate: int, **others: Any) ->
 
 def _heads(queries: int, keys: int, **others: Any) -> dict[str, Any]:
     return {"num_attention_heads": queries, "num_key_value_heads": keys, **others}
+
+
+def _experts(count: int, top_k: int, **others: Any) -> dict[str, Any]:
+    return {"num_experts": count, "num_experts_per_tok": top_k, **others}
 
 
 _ATTENTION, _BOTH = ("attention_bias",), ("attention_bias", "mlp_bias")
@@ -169,6 +185,39 @@ ARCHITECTURES = {
         _defaults(128_256, 2048, 11_008, **_heads(16, 4)),
         bias_keys=_BOTH,
         windows="layer_types",
+    ),
+    "mixtral": replace(
+        _MISTRAL,
+        class_prefix="Mixtral",
+        defaults={**_MISTRAL.defaults, **_experts(8, 2, rms_norm_eps=1e-5)},
+        experts=Sparsity(renormalizes=True),
+    ),
+    "qwen2_moe": replace(
+        _QWEN2,
+        class_prefix="Qwen2Moe",
+        defaults=_defaults(151_936, 2048, 5632, **_heads(16, 16))
+        | _experts(60, 4, moe_intermediate_size=1408, shared_expert_intermediate_size=5632),
+        bias_keys=("qkv_bias",),
+        names_window=False,
+        experts=Sparsity("moe_intermediate_size", shared=True, dense_layers=True),
+    ),
+    "qwen3_moe": Architecture(
+        "Qwen3Moe",
+        _defaults(151_936, 2048, 6144, **_heads(32, 4))
+        | _experts(128, 8, moe_intermediate_size=768),
+        head_norms=True,
+        bias_keys=_ATTENTION,
+        windows="all",
+        experts=Sparsity("moe_intermediate_size", dense_layers=True),
+    ),
+    "olmoe": Architecture(
+        "Olmoe",
+        _defaults(50_304, 2048, 2048, num_attention_heads=16, rms_norm_eps=1e-5) | _experts(64, 8),
+        head_norms=True,
+        bias_keys=_ATTENTION,
+        norms_span_heads=True,
+        clips_qkv=True,
+        experts=Sparsity(),
     ),
 }
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from . import anatomy, guard, shards
+from . import anatomy, guard, mixture, shards
 from .anatomy import Branch, Parts
 from .architectures import Architecture
 from .guard import UnsupportedError
@@ -41,7 +41,7 @@ class Block:
         if reason := self.watch.change(layer) or self._functions.change():
             return reason
         parts = anatomy.find(layer, self.architecture)
-        if reason := guard.tensors(x, *parts.tensors) or guard.dtypes(x):
+        if reason := guard.tensors(x, *parts.tensors, *parts.packed) or guard.dtypes(x):
             return reason
         dtype, attention = x.dtype, layer.self_attn
         if any(t.dtype != dtype for t in parts.tensors) or guard.autocast_dtype(x) not in (
@@ -54,7 +54,9 @@ class Block:
             d.training and d.p for d in dropouts
         ):
             return "dropout is on"
-        return parts
+        if self.architecture.clips_qkv and attention.config.clip_qkv is not None:
+            return "it clips its queries, keys and values"
+        return parts if parts.experts is None else mixture.objection(layer.mlp) or parts
 
     def run(
         self, launch: Launch, parts: Parts, x: torch.Tensor, attend: Callable[[Any], torch.Tensor]
@@ -64,6 +66,12 @@ class Block:
         if self.sizes.gathers_qkv:
             qkv = shards.gathered(qkv, attention.opening)
         x = self._close(launch, "o", attention, attend(qkv), x)
+        if parts.experts is not None:
+            normalized, shared = launch("mlp_norm", x, *mlp.norm_before), []
+            if mlp.opening:
+                gated = launch("shared_gate_up", normalized, *mlp.opening_operands)
+                shared = [launch("shared_down", gated, *mlp.closing_operands)]
+            return parts.experts.run(launch, normalized, *shared, x)
 
         gated = launch("gate_up", x, *mlp.opening_operands, *mlp.norm_before)
         if self.sizes.gathers_gate_up:

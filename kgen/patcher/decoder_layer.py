@@ -92,7 +92,7 @@ class DecoderLayer(Swap):
             k, v = cache.update(k, v, attention.layer_idx)
 
         mask, config = others.pop("attention_mask"), attention.config
-        if block.architecture.windows:
+        if block.architecture.windows and block.architecture.names_window:
             owner = config if block.architecture.windows == "all" else attention
             others["sliding_window"] = owner.sliding_window
         if block.architecture.caps_attention:

@@ -253,6 +253,10 @@ def _is_stock(method: Any, owner: type, name: str) -> bool:
     """Its package may decorate it, and transformers also lets Hugging Face's `kernels` do so."""
     if not inspect.isfunction(method):
         return False
+    if method is every_module._forward_unimplemented:  # a module that only holds weights
+        return True
+    if name == "_apply_gate":  # a decorator gives this to transformers' experts
+        return _is_named(method, ("_default_apply_gate",))
     if method.__code__.co_qualname == f"{owner.__qualname__}.{name}":
         return bool(method.__globals__["__name__"] == owner.__module__)
     decorator, package = (

@@ -12,6 +12,7 @@ from .architectures import identify
 from .kernels import Kernels
 from .layers import Norm
 from .report import Patch
+from .sparse_mlp import SparseMlp
 from .stack import Stack
 from .swap import Declined, Forward, Swap
 
@@ -28,6 +29,8 @@ def swap_for(module: Any, kernels: Kernels) -> Swap | None:
         if activation_of(module.act_fn) == "silu":
             return SiluMlp(module, kernels)
         return SharedInput(module, architecture.gate_up, "x", kernels)
+    if role == "SparseMoeBlock":
+        return SparseMlp(module, kernels, architecture)
     return decoder_layer.swap_for(module, kernels, architecture) if role == "DecoderLayer" else None
 
 

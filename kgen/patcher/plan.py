@@ -1,9 +1,10 @@
 """The kernels of a decoder, from its sizes. `kgen init` writes what `patch` will ask for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .architectures import Architecture
+from .quantized.packing import Packing
 
 Entry = dict[str, Any]  # as in a manifest, but for its dtype
 
@@ -18,12 +19,34 @@ ACTIVATIONS = {
 
 
 @dataclass(frozen=True, kw_only=True)
+class Experts:
+    """Those that a router chooses among."""
+
+    hidden: int
+    intermediate: int
+    count: int
+    top_k: int
+    renormalize: bool
+    shared: bool  # there is one more, which has the sizes and the kernels of an MLP
+    packing: Packing | None = None
+
+    def kernels(self) -> dict[str, Entry]:
+        sizes = {"hidden_size": self.hidden, "intermediate_size": self.intermediate}
+        entry = {"family": "moe", **sizes, "experts": self.count, "top_k": self.top_k}
+        flags = {"renormalize": self.renormalize, "shared_expert": self.shared}
+        entry |= {name: True for name, is_set in flags.items() if is_set}
+        if self.packing:
+            entry |= replace(self.packing, fp8_activations=False).parameters
+        return {"router": _gemm(self.count + self.shared, self.hidden, False), "experts": entry}
+
+
+@dataclass(frozen=True, kw_only=True)
 class Layer:
     """One decoder layer, whose weights `ranks` GPUs share as transformers shards them."""
 
     architecture: Architecture
     hidden: int
-    intermediate: int
+    intermediate: int  # of its MLP or its shared expert, or else 0
     heads: int
     kv_heads: int
     head_dim: int
@@ -35,6 +58,7 @@ class Layer:
     mlp_bias: bool
     residual_multiplier: float = 1.0
     ranks: int = 1
+    experts: Experts | None = None
 
     @property
     def gathers_qkv(self) -> bool:
@@ -61,9 +85,18 @@ class Layer:
         kernels = {
             "qkv": self._opening(qkv, self.qkv_bias, norms.before_attention),
             "o": self._closing(queries, self.o_bias, norms.after_attention),
-            "gate_up": self._opening(2 * inner, self.mlp_bias, norms.before_mlp) | gating,
-            "down": self._closing(inner, self.mlp_bias, norms.after_mlp),
         }
+        if self.experts is None:
+            kernels["gate_up"] = self._opening(2 * inner, self.mlp_bias, norms.before_mlp) | gating
+            kernels["down"] = self._closing(inner, self.mlp_bias, norms.after_mlp)
+        elif self.experts.shared:
+            kernels["shared_gate_up"] = self._opening(2 * inner, self.mlp_bias, None) | gating
+            kernels["shared_down"] = self._closing(inner, self.mlp_bias, None, adds=False)
+        if self.experts is not None:
+            # A router's choice can turn on the last bit, so this norm rounds as transformers' does.
+            norm = {"family": "rmsnorm", "hidden_size": self.hidden, "eps": self.eps}
+            kernels["mlp_norm"] = norm | self.architecture.norm_parameters
+            kernels |= self.experts.kernels()
         if norms.after_attention or norms.after_mlp:
             norm = {"family": "rmsnorm", "hidden_size": self.hidden, "eps": self.eps}
             kernels["norm"] = norm | self._offset | {"epilogue": "add"}
@@ -99,10 +132,10 @@ class Layer:
         prologue = {"prologue": "rmsnorm", "eps": self.eps, **self._offset} if norm else {}
         return _gemm(n, self.hidden, bias) | prologue
 
-    def _closing(self, k: int, bias: bool, norm: str | None) -> Entry:
+    def _closing(self, k: int, bias: bool, norm: str | None, adds: bool = True) -> Entry:
         """A partial sum gets neither the bias nor the residual."""
         entry = _gemm(self.hidden, k, bias and self.ranks == 1)
-        if self.ranks == 1 and norm is None:
+        if adds and self.ranks == 1 and norm is None:
             multiplier = self.residual_multiplier
             entry |= {"epilogue": "add"} | ({} if multiplier == 1 else {"alpha": multiplier})
         return entry

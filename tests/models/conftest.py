@@ -19,6 +19,14 @@ TINY = {
     "bos_token_id": None,
     "eos_token_id": None,
 }
+_FIVE_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2}
+TINY_EXPERTS = {
+    "mixtral": {"num_local_experts": 4, "intermediate_size": 32},
+    "qwen2_moe": _FIVE_EXPERTS
+    | {"moe_intermediate_size": 24, "shared_expert_intermediate_size": 48},
+    "qwen3_moe": {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
+    "olmoe": _FIVE_EXPERTS | {"intermediate_size": 24, "head_dim": 16},
+}
 TINY_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "patch_size": 2}
 MULTIMODAL = {
     "gemma3": {
@@ -62,7 +70,8 @@ def tiny_model(device):
 
     def build(model_type="llama", dtype=torch.float32, **options):
         torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(TINY | options))
+        keys = TINY | TINY_EXPERTS.get(model_type, {}) | options
+        config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(keys))
         return randomized(
             transformers.AutoModelForCausalLM.from_config(config, dtype=dtype), device
         )

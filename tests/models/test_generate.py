@@ -44,6 +44,9 @@ VARIANTS = {
         "logits_scaling": 5.0,
     },
     "smollm3": {"no_rope_layers": [1, 0], "tie_word_embeddings": True},
+    "mixtral": {"sliding_window": 4},
+    "qwen2_moe": {"use_sliding_window": True, "mlp_only_layers": [0], **WINDOWS},
+    "qwen3_moe": {"norm_topk_prob": True, "attention_bias": True},
 }
 CAUSAL = [name for name in ARCHITECTURES if name != "qwen2_5_vl_text"]
 
@@ -128,7 +131,8 @@ def test_each_architecture_gives_transformers_tokens(model_type, pair, prompt, o
     assert_same_output(model.generate(**options), plain.generate(**options))
     assert step_count(patch) == 3 and not patch.fallbacks
     assert "embedding" in operations_in_steps
-    assert not operations_in_steps & {"linear", "scaled_dot_product_attention", "rsqrt"}
+    assert not operations_in_steps & {"linear", "scaled_dot_product_attention", "rsqrt", "topk"}
+    assert not operations_in_steps & {"grouped_mm", "_grouped_mm", "bmm"}
 
 
 @pytest.mark.parametrize(
@@ -141,7 +145,10 @@ def test_a_plain_prompt_needs_no_forward(model_type, pair, prompt, monkeypatch):
     for tokens in (4, 3, 1) if model.device.type == "cuda" or model_type == "llama" else (4,):
         options = {"input_ids": prompt["input_ids"][:, -tokens:] + 1, **GREEDY, **EVERYTHING}
         assert_same_output(model.generate(**options), plain.generate(**options))
-    assert not any(name.startswith("rmsnorm") and "add" not in name for name in patch.calls)
+    norms = sum(
+        n for name, n in patch.calls.items() if name.startswith("rms") and "add" not in name
+    )
+    assert norms == sum(n for name, n in patch.calls.items() if name.startswith("moe"))
     assert not patch.fallbacks
 
 

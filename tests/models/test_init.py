@@ -70,7 +70,7 @@ def test_missing_keys_mean_what_they_mean_to_transformers(model_type, given, tmp
     ours = vars(config.load(str(tmp_path)).config)
     assert ours.pop("dtype") == "float32"
     unstated = {"head_dim": theirs.hidden_size // theirs.num_attention_heads}
-    assert ours == {key: getattr(theirs, key, unstated.get(key, False)) for key in ours}
+    assert ours == {key: getattr(theirs, key, None) or unstated.get(key, False) for key in ours}
 
 
 def test_multimodal_gemma_3_gives_its_language_model(kgen):

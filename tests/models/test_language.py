@@ -11,6 +11,8 @@ from support import ROOT
 import kgen as library
 from kgen.patcher.architectures import ARCHITECTURES
 
+DENSE = [name for name, architecture in ARCHITECTURES.items() if architecture.experts is None]
+
 
 @torch.no_grad()
 def logits(model):
@@ -30,7 +32,7 @@ def storage_bytes(tensors):
 @pytest.mark.parametrize(
     ("model_type", "options"),
     [
-        *((name, {}) for name in ARCHITECTURES if name != "qwen2_5_vl_text"),
+        *((name, {}) for name in DENSE if name != "qwen2_5_vl_text"),
         ("llama", {"attention_bias": True, "mlp_bias": True}),
         ("granite", {"residual_multiplier": 0.22}),
         ("phi3", {"partial_rotary_factor": 0.75}),

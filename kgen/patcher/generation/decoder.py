@@ -1,6 +1,7 @@
 """A language model as kernels, from tokens to logits, around an attention that is supplied."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -62,7 +63,12 @@ class Decoder:
             raise UnsupportedError("its layers are not its architecture's own")
         self._blocks = [Block(layer, self.architecture, kernels) for layer in layers]
         self.sizes = self._blocks[0].sizes
-        if any(block.sizes != self.sizes for block in self._blocks):
+        # Dense layers may lie among sparse ones, and their MLPs' kernels have other roles.
+        kinds = {block.sizes.experts is None: block.sizes for block in self._blocks}
+        mlp: dict[str, Any] = {"intermediate": 0, "experts": None}
+        if any(block.sizes not in kinds.values() for block in self._blocks) or any(
+            replace(each, **mlp) != replace(self.sizes, **mlp) for each in kinds.values()
+        ):
             raise UnsupportedError("its layers differ in size")
         if (
             identify(backbone.norm) != (self.architecture, "RMSNorm")
@@ -86,6 +92,8 @@ class Decoder:
 
         entries = self.sizes.step_kernels(head.weight.shape[0])
         entries["head"]["n"] = len(shards.local(head.weight))  # a last shard may be shorter
+        for each in kinds.values():
+            entries |= each.block_kernels()
         self.kernels: KernelSet = self._blocks[0].kernels.joined(entries)
 
     def backbone(self, model: Any) -> Any:
@@ -117,7 +125,7 @@ class Decoder:
             if isinstance(parts := block.inspect(layer, norm), str):
                 return parts
             found.append(parts)
-            weights += parts.tensors
+            weights += parts.tensors + parts.packed
         return Inspected(
             model, backbone, found, weights, self._attentions(model), self._multipliers(model)
         )

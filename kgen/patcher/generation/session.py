@@ -35,7 +35,7 @@ class Session:
         self._starts = like.new_zeros(batch, dtype=torch.int32)
         self._counters = like.new_zeros(2, batch, dtype=torch.int32)  # lengths, and table entries
         self._first_entries = torch.arange(batch, device=like.device) * STEPS
-        is_captured = like.is_cuda and shards.can_be_captured(seen.layers[0].mlp.closing)
+        is_captured = like.is_cuda and shards.can_be_captured(seen.layers[0].attention.closing)
         self.pool = None
         if is_captured:
             self.pool = pool if pool and pool.device == like.device else Pool(like.device)

@@ -1,0 +1,29 @@
+"""A layer's experts, with weights that stay packed."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from .modules import PackedWeight
+
+
+class PackedExperts(nn.Module):
+    """In the place of transformers' own. Its forward is plain torch, which a patch replaces."""
+
+    def __init__(self, original: Any, gate_up: PackedWeight, down: PackedWeight) -> None:
+        """Each weight is a stack with one for each expert. A gate lies above its up projection."""
+        super().__init__()
+        self.gate_up, self.down, self.act_fn = gate_up, down, original.act_fn
+
+    def forward(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        y = torch.zeros_like(hidden_states, dtype=torch.float32)
+        for expert in top_k_index.unique().tolist():
+            token, place = torch.where(top_k_index == expert)
+            gate_up, down = (each.dequantized(index=expert) for each in (self.gate_up, self.down))
+            gate, up = F.linear(hidden_states[token], gate_up).chunk(2, dim=-1)
+            y[token] += F.linear(self.act_fn(gate) * up, down) * top_k_weights[token, place, None]
+        return y.to(hidden_states.dtype)
