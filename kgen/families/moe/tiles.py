@@ -11,6 +11,7 @@ from kgen.kit.targets import Target
 
 LONGEST_STEP = 256
 _MOST_STEPS = 64  # the loop for a few tokens is unrolled
+_MOST_RUNS = 2**14  # that a program holds in a step of it
 
 
 @dataclass(frozen=True)
@@ -55,21 +56,23 @@ class FewStage(_Projection, Stage[FewTile]):
 
     def heuristic(self, target: Target, bucket: Bucket) -> FewTile:
         """A thread takes one run of each row in a step, and no step should be half empty."""
-        runs = min(128, next_power_of_two(self._runs))
-        if runs > 32 and -self._runs % runs * 8 > self._runs:
+        runs = min(256, next_power_of_two(self._runs))
+        while runs > 32 and -self._runs % runs * 8 > self._runs:
             runs //= 2
         runs = max(runs, next_power_of_two(-(-self._runs // _MOST_STEPS)))
-        return self._tile(target, runs, 4 if target.pdl else 8)
+        is_light = self._is_gated and self._parameters.packing is not None
+        rows = 8 if is_light or not target.pdl else 4
+        return self._tile(target, runs, min(rows, _MOST_RUNS // runs))
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[FewTile]:
-        for runs, rows in product((32, 64, 128, 256), (2, 4, 8, 16)):
-            if runs <= next_power_of_two(self._runs) and self._runs <= 16 * runs:
+        for runs, rows in product((32, 64, 128, 256), (2, 4, 8)):
+            if runs <= next_power_of_two(self._runs) and (self._runs <= 8 * runs or runs == 256):
                 yield self._tile(target, runs, rows)
 
     def misfit(self, tile: FewTile, target: Target) -> str | None:
         if (runs := tile.block_k // self._parameters.run) * _MOST_STEPS < self._runs:
             return f"block_k is too short for at most {_MOST_STEPS} steps"
-        if self._rows * tile.block_n * runs > 2**14:
+        if self._rows * tile.block_n * runs > _MOST_RUNS:
             return "its weights need more registers than there are"
         return super().misfit(tile, target)
 
@@ -101,25 +104,25 @@ class GroupedStage(_Projection, Stage[GroupedTile]):
         if self._parameters.dtype.itemsize == 4:
             tile = self._tile(target, min(block_m, 32), 64, 32, 4, 2)
         elif self._parameters.packing:
-            rows, block_k = (64, 256) if block_m < 64 else (128, 128)
-            tile = self._tile(target, block_m, rows, block_k, rows // 16, 3)
-        elif block_m < 128:
-            tile = self._tile(target, block_m, 64 if block_m < 64 else 128, 128, 4, 3)
-        elif target.shared_memory > 200_000:
-            tile = self._tile(target, block_m, 256, 64, 8, 3)
+            warps = 4 if block_m < 64 else 8
+            tile = self._tile(target, block_m, 128, 128 if block_m < 128 else 64, warps, 3)
+        elif block_m < 64:
+            tile = self._tile(target, block_m, 64, 128, 4, 3)
+        elif block_m == 128 and target.shared_memory > 200_000:
+            tile = self._tile(target, block_m, 256, 64, 8, 4)
         else:
-            tile = self._tile(target, block_m, 128, 32, 4, 3)
+            tile = self._tile(target, block_m, 128, 64, 4, 3)
         while self.misfit(tile, target) and tile.block_k > 32:
             tile = replace(tile, block_k=tile.block_k // 2)
         return tile
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[GroupedTile]:
         block_m = self._heights[bucket]
-        shapes = ((64, 128, 4), (128, 64, 4), (128, 128, 4), (64, 256, 4))
+        shapes = ((64, 128, 4), (128, 64, 4), (128, 128, 4), (32, 256, 4))
         if block_m == 128:
-            shapes = ((128, 64, 4), (128, 64, 8), (256, 64, 8), (128, 32, 4))
+            shapes = ((128, 64, 4), (128, 64, 8), (256, 64, 8))
         if self._parameters.packing:
-            shapes = ((64, 128, 4), (64, 256, 4), (128, 64, 8), (128, 128, 8), (128, 256, 8))
+            shapes = ((64, 128, 4), (64, 256, 4), (128, 128, 4), (128, 64, 8), (128, 128, 8))
         for shape, stages in product(shapes, (3, 4)):
             yield self._tile(target, block_m, *shape, stages)
 
