@@ -1,0 +1,80 @@
+"""Every branch of the moe template is well formatted, verifies, and agrees with transformers."""
+
+from itertools import product
+
+import pytest
+import torch
+from support import assert_keeps_its_contract, assert_passes_ruff, assert_refused
+
+from kgen.kit.tensors import Tensors
+
+SMALL = {"family": "moe", "hidden_size": 96, "intermediate_size": 64, "experts": 4, "top_k": 2}
+RAGGED = SMALL | {"hidden_size": 44, "intermediate_size": 21, "experts": 5, "top_k": 3}
+VARIANTS = {
+    "ragged, shared": RAGGED | {"shared_expert": True, "renormalize": True},
+    "int4 with zeros": SMALL | {"weights": "int4", "group_size": 64, "zero_points": True},
+    "FP8 blocks": SMALL | {"weights": "fp8", "group_size": 32, "scale_rows": 32, "dtype": "fp16"},
+    "float32": RAGGED | {"dtype": "fp32", "experts": 16, "top_k": 2},
+    "FP8 rows": RAGGED | {"weights": "fp8", "group_size": 0},
+    "int8 rows": SMALL | {"weights": "int8", "group_size": 0, "dtype": "fp16"},
+    "one of one": SMALL | {"hidden_size": 1, "intermediate_size": 1, "experts": 1, "top_k": 1},
+    "wide": SMALL | {"hidden_size": 1088, "intermediate_size": 320, "weights": "int4"},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.kernels
+@pytest.mark.parametrize("entry", VARIANTS.values(), ids=VARIANTS)
+def test_verifies(entry, write_kernel, assert_verifies):
+    assert_verifies(write_kernel(**entry))
+
+
+def test_keeps_its_contract(write_kernel, device):
+    assert_keeps_its_contract(write_kernel(**VARIANTS["ragged, shared"]), device)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("name", ["int4 with zeros", "FP8 blocks"])
+def test_grouped_tokens_verify(name, write_kernel, assert_verifies):
+    assert_verifies(write_kernel(**VARIANTS[name]), only="9 tokens alone")
+
+
+@pytest.mark.parametrize("tokens", [1, 7])
+def test_agrees_with_transformers_grouped_mm(tokens, write_kernel, load_kernel, device):
+    pytest.importorskip("transformers")
+    entry = SMALL | {"renormalize": True}
+    spec = write_kernel(**entry).spec
+    harness = spec.family.harness(spec.parameters)
+    case = harness.workload(tokens).case
+    ours, theirs = (
+        case.prepare(each, Tensors(device))()
+        for each in (load_kernel(**entry), harness.peers()["grouped_mm"])
+    )
+    torch.testing.assert_close(ours, theirs, rtol=0.03, atol=0.03)
+
+
+def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
+    largest = {"hidden_size": 2**15, "intermediate_size": 2**16, "experts": 1024, "top_k": 32}
+    weights = [{"dtype": "fp32"}, {"weights": "fp8", "scale_rows": 32}]
+    weights += [{"weights": kind, "group_size": 0} for kind in ("fp8", "int8")]
+    weights += [{"weights": "int4", "zero_points": True}]
+    extras = [{"targets": []}, {"shared_expert": True, "renormalize": True}]
+    for number, (a, b, c) in enumerate(product([{}, largest], weights, extras)):
+        write_kernel(**SMALL | a | b | c, name=f"moe{number}")
+    assert_passes_ruff(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "word"),
+    [
+        ("--top-k 5", "top_k"),
+        ("--zero-points", "zero_points"),
+        ("--weights int4", "intermediate_size"),
+        ("--weights fp8 --dtype fp32", "dtype"),
+        ("--weights fp8 --group-size 48", "group_size"),
+        ("--weights fp8 --scale-rows 128", "scale_rows"),
+    ],
+)
+def test_parameters_that_contradict_each_other_are_refused(options, word, kgen):
+    sizes = "--hidden-size 64 --intermediate-size 24 --experts 4 --top-k 2"
+    assert_refused(kgen("render", "moe", *sizes.split(), *options.split()), word)
