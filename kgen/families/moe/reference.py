@@ -33,9 +33,10 @@ class Reference:
         p, dtype = self.parameters, given["x"].dtype
         if p.packing is None:
             return given[name][index]
-        scales, *zeros = (given[f"{name}_{each}"][index] for each in p.factors)
+        scales = given[f"{name}_scales"][index]
+        zeros = given[f"{name}_zeros"][index] if p.zero_points else None
         scales = scales.to(dtype) if p.packing.is_integer else scales
-        return layout.dequantize(p.packing, given[name][index], scales, *zeros, dtype=dtype)
+        return layout.dequantize(p.packing, given[name][index], scales, zeros, dtype=dtype)
 
     def route(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Of equal logits the first wins, which `topk` leaves open."""
