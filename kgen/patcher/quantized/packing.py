@@ -3,6 +3,9 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+GROUP_SIZES = (0, 32, 64, 128, 256, 512, 1024)
+FP8_STEP = 128  # columns of an input that share a scale when it is rounded to FP8
+
 
 @dataclass(frozen=True)
 class Packing:

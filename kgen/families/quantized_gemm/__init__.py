@@ -1,0 +1,57 @@
+"""quantized_gemm: the matrix product over packed FP8, int4 or int8 weights."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from kgen.families.quantized_gemm.parameters import QuantizedParameters
+from kgen.families.quantized_gemm.row import RowStage, RowTile
+from kgen.families.quantized_gemm.tiles import Tile, TileStage
+from kgen.families.quantized_gemm.variables import variables, weight_pointers
+from kgen.kit.family import Family, Stage
+from kgen.kit.signature import Signature
+
+if TYPE_CHECKING:
+    from kgen.kit.harness import Harness
+
+
+class QuantizedGemm(Family[QuantizedParameters]):
+    name = "quantized_gemm"
+    summary = "gemm over packed FP8, int4 or int8 weights"
+    parameters_type = QuantizedParameters
+    tile_types = (Tile, RowTile)
+    template = "quantized_gemm.py.jinja"
+    libraries = ("quantized/unpacking.py",)
+
+    def stages(self, parameters: QuantizedParameters) -> Sequence[Stage[Any]]:
+        return [TileStage(parameters), RowStage(parameters)]
+
+    def early_pointers(self, parameters: QuantizedParameters) -> Sequence[str]:
+        groups = weight_pointers(parameters).values() if parameters.early_loads else ()
+        return [pointer for group in groups for pointer in group]
+
+    def signatures(self, parameters: QuantizedParameters) -> Sequence[Signature]:
+        return [parameters.signature]
+
+    def harness(self, parameters: QuantizedParameters) -> "Harness":
+        from kgen.families.quantized_gemm.harness import QuantizedHarness
+
+        return QuantizedHarness(parameters)
+
+    def name_parts(self, parameters: QuantizedParameters) -> Mapping[str, str]:
+        p = parameters
+        sizes = {"n": f"n{p.n}", "k": f"k{p.k}", "weights": p.weights}
+        return sizes | {"group_size": f"g{p.group_size}", "dtype": p.dtype.short}
+
+    def tuning_key(self, parameters: QuantizedParameters) -> Mapping[str, Any]:
+        """What changes the main loop much. Zero points and the size of a group change it little."""
+        p = parameters
+        form = {"weights": p.weights, "fp8_activations": p.fp8_activations}
+        return {"n": p.n, "k": p.k, "gated": p.gated, **form}
+
+    def template_variables(
+        self, parameters: QuantizedParameters, tiles: Mapping[str, Sequence[Any]]
+    ) -> Mapping[str, Any]:
+        return variables(parameters, tiles["gemm"])
+
+
+FAMILIES = (QuantizedGemm(),)

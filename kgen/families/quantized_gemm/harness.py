@@ -1,0 +1,133 @@
+"""What the quantized product adds to the cases that it shares with the dense one."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from kgen.families.gemm.harness import ProductHarness
+from kgen.families.gemm.promises import GemmPromises
+from kgen.families.quantized_gemm.parameters import QuantizedParameters
+from kgen.families.quantized_gemm.reference import Dequantized, Unquantized
+from kgen.kit import tensors as kinds
+from kgen.kit.compare import Tolerance
+from kgen.kit.derived import Recipe
+from kgen.kit.harness import Case, Implementation, Promise, Reach
+from kgen.kit.signature import Tensor
+from kgen.kit.tensors import Tensors, Values
+
+_SPREADS = {"int4": 5.0, "int8": 75.0, "fp8": 64.0}  # of the values in B, before their scales
+_FP8_CORES_NOISE = 2.0**-12  # within a step, Hopper's keep about 14 bits of a sum
+
+
+@functools.cache
+def _scales(size: float) -> Values:
+    """Of either sign and far apart, so that a neighbour's is no substitute."""
+
+    def draw(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+        signs = kinds.random_bits(empty.clone(), generator) * 2 - 1
+        return empty.uniform_(0.25 * size, 1.5 * size, generator=generator) * signs
+
+    return draw
+
+
+def _fp8_weights(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    return empty.normal_(0, _SPREADS["fp8"], generator=generator).clamp_(-448, 448)
+
+
+def _every_fp8_value(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Denormals and NaN too, and each row has values of one size so that none is lost in a sum."""
+    codes = torch.arange(len(empty), device=empty.device)[:, None] * 131 % 256
+    return codes.to(torch.uint8).view(torch.float8_e4m3fn).float().expand_as(empty)
+
+
+def _permutation(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    return torch.randperm(len(empty), generator=generator, device=empty.device)
+
+
+def _with_zero_groups(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    empty.normal_(generator=generator)[..., :128] = 0
+    return empty
+
+
+@dataclass(frozen=True)
+class _InBlocks(Recipe):
+    """Its parts of the scales have a row for each block of the parts of B."""
+
+    scale_rows: int = 1
+
+    def _tensor(self, tensors: Tensors, name: str, tensor: Tensor) -> Any:
+        parts = tuple(-(-rows // self.scale_rows) for rows in self.parts)
+        recipe = replace(self, parts=parts) if name == "scales" else self
+        return Recipe._tensor(recipe, tensors, name, tensor)
+
+
+class QuantizedHarness(ProductHarness):
+    bench_sizes = (1, 16, 64, 256, 1024, 8192)
+    sample_sizes = (1, 20, 600)
+    normal_size = 1
+    parameters: QuantizedParameters
+
+    def reference(self) -> Implementation:
+        return Dequantized(self.parameters)
+
+    def peers(self) -> Mapping[str, Implementation]:
+        return {"cuBLAS, 16-bit": Unquantized(self.parameters)}
+
+    def usual_values(self, recipe: Recipe) -> Mapping[str, Values]:
+        """So that the product is about as large as A."""
+        p, k = self.parameters, recipe.signature.tensors["A"].shape(recipe.lengths)[-1]
+        return {
+            "B": kinds.random_words if p.packing.is_integer else _fp8_weights,
+            "scales": _scales(k**-0.5 / _SPREADS[p.weights]),
+            "zeros": kinds.integers(0, 2**p.packing.bits),
+            "order": _permutation,
+        }
+
+    def tolerance(self, recipe: Recipe) -> Tolerance:
+        usual = super().tolerance(recipe)
+        return replace(usual, noise=usual.noise + _FP8_CORES_NOISE * self.parameters.suits_fp8_cores)
+
+    def case(self, name: str, recipe: Recipe, **options: Any) -> Case:
+        """Parts end where blocks of scales do."""
+        rows, total = self.parameters.scale_rows, sum(recipe.parts)
+        if rows > 1 and recipe.parts:
+            ends = (-(-sum(recipe.parts[:i]) // rows) * rows for i in range(len(recipe.parts)))
+            cuts = sorted({*(end for end in ends if end < total), total})
+            parts = tuple(end - start for start, end in itertools.pairwise(cuts))
+            recipe = _InBlocks(**vars(recipe) | {"parts": parts}, scale_rows=rows)
+        return super().case(name, recipe, **options)
+
+    def own_cases(self, limits: Sequence[int]) -> Iterator[Case]:
+        """The derived ones have too many rows for the row kernel, and too few to be rounded."""
+        p, one, many = self.parameters, self.recipe(1), self.recipe(self.layout_size)
+        for layout in (kinds.every_other, kinds.misaligned):
+            layouts = dict.fromkeys(("A", "residual", "out"), layout)
+            yield self.case(f"1 row, {layout.__name__}", one.but(layouts=layouts))
+        for name, values in {**self.extremes(), "a group of zeros": _with_zero_groups}.items():
+            yield self.case(f"{self.layout_size} rows, {name}", many.but(values={"A": values}))
+            values = _one_infinity if values is kinds.with_non_finite else values
+            yield self.case(f"1 row, {name}", one.but(values={"A": values}))
+        if not p.packing.is_integer:
+            every = self.recipe(2).but(values={"B": _every_fp8_value})
+            yield self.case("every FP8 value", every)
+        for rows in (1, *limits, 600):
+            recipe = self.recipe(rows)
+            n = recipe.signature.tensors["B"].shape(recipe.lengths)[0]
+            parts = (n // 2,) * 2 if p.gated else (n - 2 * (n // 6), n // 6, n // 6)
+            if all(parts):
+                yield self.case(f"{rows} rows and {len(parts)} weights", recipe.but(parts=parts))
+        for rows in (1300, 2700):
+            yield replace(self.sample(rows), reach=Reach.GPU)
+
+    def own_promises(self) -> Iterator[Promise]:
+        promises = GemmPromises(self.parameters, self)
+        return promises.all(bounds_workspace=False, batch_invariant=False)
+
+
+def _one_infinity(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    empty.normal_(generator=generator)[..., -1] = torch.inf
+    return empty

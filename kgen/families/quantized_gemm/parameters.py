@@ -1,0 +1,77 @@
+"""What a matrix product over quantized weights computes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from kgen.families.gemm.parameters import Product
+from kgen.kit import fields
+from kgen.kit.dtypes import DType, Storage
+from kgen.kit.errors import KgenError
+from kgen.kit.signature import Signature, Tensor
+from kgen.patcher.quantized.packing import FP8_STEP, GROUP_SIZES, Packing
+
+_STORAGE = {"int4": Storage.PACKED_INT4, "int8": Storage.PACKED_INT8, "fp8": Storage.FLOAT8_E4M3}
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizedParameters(Product):
+    dtype: DType = fields.dtype("Of all but the packed weights and their scales.", DType.FLOAT16)
+    weights: str = fields.choice("What B holds. fp8 is e4m3.", *_STORAGE)
+    group_size: int = fields.integer(
+        "Columns of B that share a scale: a power of two from 32, or 0 for all.", 0, 1024, 128
+    )
+    scale_rows: int = fields.power_of_two("Rows of FP8 weights that share a scale.", 1, 256, 1)
+    zero_points: bool = fields.flag("Take each group's zero, which is otherwise 8, or 128 in int8.")
+    act_order: bool = fields.flag("Take the column of A that each column of B multiplies.")
+    fp8_activations: bool = fields.flag("Allow rounding A to FP8, for the FP8 tensor cores.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.dtype == DType.FLOAT32:
+            raise KgenError("dtype: quantized weights need float16 or bfloat16")
+        if self.group_size not in GROUP_SIZES:
+            raise KgenError(f"group_size: needs 0 or a power of two from 32, got {self.group_size}")
+        is_integer = self.packing.is_integer
+        others = ("scale_rows", "fp8_activations") if is_integer else ("zero_points", "act_order")
+        for name in sorted(fields.without_defaults(self).keys() & others):
+            raise KgenError(f"{name}: is not for weights = {self.weights}")
+        if is_integer and self.k % 32:
+            raise KgenError(f"k: weights = {self.weights} needs a multiple of 32, got {self.k}")
+        if self.gated and self.columns % self.scale_rows:
+            raise KgenError(f"scale_rows: needs to divide each half of n, which is {self.columns}")
+
+    @cached_property
+    def packing(self) -> Packing:
+        return Packing(**{name: getattr(self, name) for name in Packing.__dataclass_fields__})
+
+    @property
+    def width(self) -> int:
+        """Elements in a row of B."""
+        return self.k * self.packing.bits // 32 if self.packing.is_integer else self.k
+
+    @property
+    def aligned(self) -> bool:
+        """Whether the rows of A and of B start on multiples of 16 bytes."""
+        return self.k % 16 == 0
+
+    @property
+    def suits_fp8_cores(self) -> bool:
+        """Their sums are promoted and scaled after each step, which so must lie in one group."""
+        return self.fp8_activations and self.k % FP8_STEP == self.group_size % FP8_STEP == 0
+
+    @cached_property
+    def signature(self) -> Signature:
+        parts, (blocks, groups) = self.most_parts, self.packing.scales_shape(self.n, self.k)
+        scale_dtypes = (self.dtype, *(other for other in DType if other != self.dtype))
+        if not self.packing.is_integer:
+            scale_dtypes = (DType.FLOAT32,)
+        rows = {"BLOCKS": blocks} if self.scale_rows > 1 else {}
+        weights = {
+            "B": Tensor("N K", _STORAGE[self.weights], parts=parts, equal_parts=self.gated),
+            "scales": Tensor("BLOCKS GROUPS" if rows else "N GROUPS", scale_dtypes, parts=parts),
+        }
+        if self.zero_points:
+            weights["zeros"] = Tensor("N GROUPS", self.dtype, parts=parts)
+        if self.act_order:
+            weights["order"] = Tensor("K", Storage.INT32, role="index", indexes="K")
+        return self.signature_with(weights, GROUPS=groups, **rows)

@@ -1,0 +1,81 @@
+"""The quantized product in torch: the dense one, on the dequantized weights."""
+
+from dataclasses import replace
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from kgen.families.gemm.reference import Builtin, Reference
+from kgen.families.quantized_gemm.parameters import QuantizedParameters
+from kgen.kit.tensors import torch_dtype, widen
+from kgen.patcher.quantized import layout
+from kgen.patcher.quantized.packing import FP8_STEP
+
+
+def rounded_to_fp8(x: torch.Tensor) -> torch.Tensor:
+    """Each group is scaled by the least power of two that keeps it within e4m3's 448."""
+    groups = x.double().unflatten(-1, (-1, FP8_STEP))
+    largest = groups.abs().nan_to_num(0.0, 0.0).amax(-1, keepdim=True)
+    scales = (largest / 448).log2().ceil().clamp_min(-126).exp2()
+    rounded = (groups / scales).float().to(torch.float8_e4m3fn).double() * scales
+    return torch.where(groups.isinf(), groups, rounded).flatten(-2).to(x.dtype)
+
+
+class Dequantized:
+    """The definition. Its weights are exact in float64, and else rounded to the file's dtype."""
+
+    def __init__(self, parameters: QuantizedParameters, rounds_inputs: bool = False) -> None:
+        self.parameters, self._rounds_inputs = parameters, rounds_inputs
+
+    def run(self, *arguments: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        p, given = self.parameters, self._by_name(arguments)
+        A, weight = given.pop("A"), self.weight(given)
+        if self._rounds_inputs:
+            result = self._with_fp8_inputs(widen(A), weight, given).to(A.dtype)
+        else:
+            result = Reference(p).run(A, weight, *given.values())
+        return result if out is None else out.copy_(result)
+
+    def at_ties(self) -> list["Dequantized"]:
+        """Where a file may round its inputs, that result is right too."""
+        return [Dequantized(self.parameters, True)] * self.parameters.suits_fp8_cores
+
+    def weight(self, given: dict[str, torch.Tensor]) -> torch.Tensor:
+        """It takes the tensors that make it out of `given`."""
+        p, packed, scales = self.parameters, given.pop("B"), given.pop("scales")
+        dtype = scales.dtype if scales.dtype == torch.float64 else torch_dtype(p.dtype)
+        scales = scales.to(dtype) if p.packing.is_integer else scales
+        others = (given.pop("zeros", None), given.pop("order", None))
+        return layout.dequantize(p.packing, packed, scales, *others, dtype)
+
+    def _by_name(self, arguments: tuple[torch.Tensor, ...]) -> dict[str, torch.Tensor]:
+        return dict(zip(self.parameters.signature.arguments, arguments, strict=True))
+
+    def _with_fp8_inputs(
+        self, x: torch.Tensor, weight: torch.Tensor, given: dict[str, torch.Tensor]
+    ) -> torch.Tensor:
+        """A norm's scale is one number for a row, so it goes with the scales of the rounding."""
+        p = self.parameters
+        if p.normalizes:
+            scale = torch.rsqrt(x.square().mean(-1, keepdim=True) + p.eps)
+            x = rounded_to_fp8(x * (given.pop("norm_weight") + p.weight_offset)) * scale
+            p = replace(p, prologue="none", eps=1e-5, weight_offset=0, rounding="deferred")
+        else:
+            x = rounded_to_fp8(x)
+        return Reference(p).run(x, weight, *given.values())
+
+
+class Unquantized(Dequantized):
+    """A peer: cuBLAS, on weights that were dequantized before the clock started."""
+
+    def __init__(self, parameters: QuantizedParameters) -> None:
+        super().__init__(parameters)
+        self._weights = WeakIdKeyDictionary()
+
+    def run(self, *arguments: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        given = self._by_name(arguments)
+        A, key = given.pop("A"), given["B"]
+        packed = {n: given.pop(n) for n in ("B", "scales", "zeros", "order") if n in given}
+        if key not in self._weights:
+            self._weights[key] = self.weight(packed)
+        return Builtin(self.parameters).run(A, self._weights[key], *given.values(), out=out)

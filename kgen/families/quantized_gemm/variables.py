@@ -1,0 +1,88 @@
+"""The names and numbers in the quantized product's template."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from kgen.families.gemm.variables import common
+from kgen.families.quantized_gemm.parameters import QuantizedParameters
+from kgen.families.quantized_gemm.tiles import Tile
+from kgen.kit.formatting import tuple_of
+
+
+def weight_pointers(p: QuantizedParameters) -> dict[str, list[str]]:
+    """The kernels' arguments for each tensor of the weights, one for each part."""
+    names = ("B", "scales", *["zeros"] * p.zero_points)
+    return {name: [f"{name.lower()}{i}_ptr" for i in range(p.most_parts)] for name in names}
+
+
+def variables(p: QuantizedParameters, tiles: Sequence[Tile]) -> dict[str, Any]:
+    uses = {
+        "split": any(tile.split_k > 1 for tile in tiles),
+        "tma": any(tile.tma for tile in tiles),
+        "fp8": any(tile.fp8 for tile in tiles),
+        "persistent": False,
+        "extra_n": False,
+    }
+    found = common(p, uses)
+    return found | _weights(p) | _arguments(p, found)
+
+
+def _weights(p: QuantizedParameters) -> dict[str, Any]:
+    is_integer, bits = p.packing.is_integer, p.packing.bits
+    zero = "zeros" if p.zero_points else str(2 ** (bits - 1))
+    return {
+        "is_integer": is_integer,
+        "bits": bits,
+        "per_element": 32 // bits if is_integer else 1,
+        "b_width": f"K // {32 // bits}" if is_integer else "K",
+        "b_shape": f"[{p.n}, {p.width}] {'int32' if is_integer else 'float8_e4m3fn'}",
+        "scales_shape": list(p.packing.scales_shape(p.n, p.k)),
+        "dequantized": f"(B - {zero}) * scales" if is_integer else "B * scales",
+        "line_elements": 32 if is_integer else 128,
+        "scale_row": "row // SCALE_ROWS" if p.scale_rows > 1 else "row",
+        "zeros": "zeros" if p.zero_points else "None",
+        "factors": ["scales", *["zeros"] * p.zero_points],
+        "defers_scale": p.normalizes and not p.rounds_early,
+    }
+
+
+def _arguments(p: QuantizedParameters, found: dict[str, Any]) -> dict[str, Any]:
+    slots, outputs, groups = p.most_parts, found["outputs"], weight_pointers(p)
+    weights = [pointer for group in groups.values() for pointer in group]
+    inputs = ["a_ptr", *["a_scales_ptr"] * found["fp8"]]
+    strides = [f"{name}_strides" for name in ("a", *outputs)]
+    descriptors = ["a_tma", *(f"b{index}_tma" for index in range(slots))] * found["tma"]
+    cut = [*groups, *["bias"] * p.bias]
+    row_inputs = [*["order"] * p.act_order, *["norm_weight"] * _weights(p)["defers_scale"]]
+    return {
+        "table": "GEMM_TILES",
+        "tile_type": "GemmTile",
+        "matrices": ["A", *outputs],
+        "cut": cut,
+        "weight_names": list(groups),
+        "repeated": [f"*({name} * {slots})[:{slots}]" for name in cut],
+        "finished": [*outputs[:-1], "result"],
+        "inputs": ["A", *["a_scales"] * found["fp8"]],
+        "first_weight": len(inputs),
+        "first_finisher": len(inputs) + len(weights),
+        "form": f"(parts, tensors[{len(inputs) + slots}].dtype)"
+        if p.packing.is_integer
+        else "parts",
+        "parts_argument": ", parts",
+        "descriptors": descriptors,
+        "gemm_parameters": [
+            *(*inputs, *weights, *found["finishing"], *strides, *descriptors),
+            *["partials_ptr"] * found["split"],
+            *found["scalars"],
+        ],
+        "row_inputs": row_inputs,
+        "row_parameters": [
+            *("a_ptr", *(f"{name}_ptr" for name in row_inputs)),
+            *(*weights, *found["finishing"], *strides),
+        ],
+        "operands": {
+            "A": ["(a_ptr, a_strides)", "a_scales_ptr" if found["fp8"] else "None"],
+            "B": [tuple_of(group) for group in groups.values()],
+            "descriptors": descriptors or ["None"] * 2,
+        },
+    }
