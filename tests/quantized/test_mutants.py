@@ -1,0 +1,50 @@
+import pytest
+from mutation import Mutant, assert_caught, assert_passes_on_every_seed
+
+PLAIN = {"family": "quantized_gemm", "n": 40, "k": 256, "weights": "int4", "targets": []}
+GPTQ = PLAIN | {"zero_points": True, "act_order": True}
+BLOCKS = PLAIN | {"n": 200, "weights": "fp8", "scale_rows": 128}
+ROUNDED = BLOCKS | {"fp8_activations": True, "targets": ["h100"]}
+
+MUTANTS = {
+    "another nibble order in tiles": Mutant(
+        PLAIN, {"tl.join(block, odd)": "tl.join(odd, block)"}, "error"
+    ),
+    "another nibble order at one row": Mutant(
+        PLAIN, {"plane = planes[index]": "plane = planes[index ^ 1]"}, "error"
+    ),
+    "a middle of 7": Mutant(PLAIN, {"-(2 ** (BITS - 1)) *": "(1 - 2 ** (BITS - 1)) *"}, "error"),
+    "zero points one too low": Mutant(
+        GPTQ, {"zeros.to(DTYPE) *": "(zeros - 1).to(DTYPE) *"}, "error"
+    ),
+    "the first group's scale in tiles": Mutant(
+        PLAIN, {"group = first + tl.arange": "group = tl.arange"}, "error"
+    ),
+    "groups twice as long at one row": Mutant(
+        PLAIN, {"run // (GROUP // RUN)": "run // (2 * GROUP // RUN)"}, "error"
+    ),
+    "an ignored order": Mutant(
+        GPTQ, {"tl.where(source >= 0, source, K)": "tl.where(source >= 0, column, K)"}, "error"
+    ),
+    "a block size guessed from the shapes": Mutant(
+        BLOCKS, {"row // SCALE_ROWS": "row // 100"}, "error"
+    ),
+    "dividing by the scale": Mutant(
+        BLOCKS, {"block * scales.to(tl.float32)": "block / scales.to(tl.float32)"}, "error"
+    ),
+    "a row's stale scale on the FP8 cores": Mutant(
+        ROUNDED, {"next_a_scale, a_scales + end_row": "next_a_scale, a_scales"}, "error"
+    ),
+    "inputs that overflow FP8": Mutant(ROUNDED, {"(largest + 0x1FFFFF)": "largest"}, "error"),
+}
+
+
+@pytest.mark.parametrize("mutant", MUTANTS.values(), ids=MUTANTS)
+def test_a_mutant_is_caught(mutant, write_kernel, interpreter_worker):
+    assert_caught(mutant, write_kernel, interpreter_worker)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("entry", [GPTQ, ROUNDED], ids=["GPTQ", "FP8"])
+def test_the_intact_file_passes(entry, write_kernel, interpreter_worker):
+    assert_passes_on_every_seed(write_kernel(**entry), interpreter_worker)

@@ -1,0 +1,86 @@
+"""Every branch of the quantized_gemm template is well formatted, and passes the verifier."""
+
+from itertools import product
+
+import pytest
+from support import assert_passes_ruff
+
+from kgen import spec
+from kgen.kit.errors import KgenError
+
+# Each with the cases that reach what it has of its own.
+VARIANTS = {
+    "GPTQ": (
+        {"n": 72, "k": 416, "weights": "int4", "zero_points": True, "act_order": True}
+        | {"bias": True, "prologue": "rmsnorm", "early_loads": True, "dtype": "bf16"},
+        ["1 rows and 3 weights", "16 rows and 3 weights"],
+    ),
+    "gated int8": (
+        {"n": 80, "k": 96, "weights": "int8", "group_size": 32, "epilogue": "silu_mul"},
+        ["1 rows and 2 weights", "64 rows and 2 weights"],
+    ),
+    "FP8 blocks": (
+        {"n": 200, "k": 256, "weights": "fp8", "scale_rows": 128, "fp8_activations": True}
+        | {"epilogue": "add", "prologue": "rmsnorm", "dtype": "bf16"},
+        ["70 rows, a group of zeros", "1 row, NaN and infinity"],
+    ),
+    "FP8 rows of any length": (
+        {"n": 33, "k": 100, "weights": "fp8", "group_size": 0, "epilogue": "gelu"},
+        ["every FP8 value"],
+    ),
+}
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("entry", "cases"), VARIANTS.values(), ids=VARIANTS)
+def test_variant_verifies(entry, cases, write_kernel, assert_verifies, device):
+    kernel = write_kernel("quantized_gemm", **entry)
+    for case in [None] if device == "cuda" else cases:
+        assert_verifies(kernel, only=case)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", VARIANTS)
+def test_every_case_of_a_variant_verifies(name, write_kernel, assert_verifies):
+    assert_verifies(write_kernel("quantized_gemm", **VARIANTS[name][0]))
+
+
+@pytest.mark.parametrize(
+    ("entry", "words"),
+    [
+        ({"weights": "int4", "dtype": "fp32"}, "need float16 or bfloat16"),
+        ({"weights": "int3"}, "weights"),
+        ({"weights": "int4", "group_size": 96}, "group_size: needs 0 or a power of two"),
+        ({"weights": "int8", "k": 100}, "k: .* multiple of 32"),
+        ({"weights": "int8", "fp8_activations": True}, "fp8_activations: is not for"),
+        ({"weights": "fp8", "zero_points": True}, "zero_points: is not for"),
+        ({"weights": "fp8", "scale_rows": 128, "epilogue": "silu_mul"}, "each half of n"),
+    ],
+)
+def test_what_no_kernel_reads_is_refused(entry, words):
+    with pytest.raises(KgenError, match=words):
+        spec.parse({"family": "quantized_gemm", "n": 200, "k": 256, **entry})
+
+
+def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
+    formats = [
+        {"weights": "int4"},
+        {"weights": "int4", "zero_points": True, "act_order": True},
+        {"weights": "int8", "group_size": 0},
+        {"weights": "fp8", "group_size": 0},
+        {"weights": "fp8", "group_size": 0, "fp8_activations": True},
+        {"weights": "fp8", "scale_rows": 128, "fp8_activations": True},
+    ]
+    options = [
+        {},
+        {"bias": True, "prologue": "rmsnorm", "early_loads": True, "alpha": 0.5, "dtype": "bf16"},
+        {"prologue": "rmsnorm", "rounding": "llama", "weight_offset": 1, "targets": []},
+        {"bias": True, "targets": ["a100", "b200", "mi300x"]},
+    ]
+    shapes, epilogues = [(256, 128), (28672, 14336)], ("none", "silu_mul", "add")
+    for number, (form, extra, (n, k), epilogue) in enumerate(
+        product(formats, options, shapes, epilogues)
+    ):
+        entry = form | extra | {"n": n, "k": k, "epilogue": epilogue}
+        write_kernel("quantized_gemm", name=f"k{number}", **entry)
+    assert_passes_ruff(tmp_path)
