@@ -70,6 +70,20 @@ VALID = {
         },
         "gradients: normal",
     ),
+    "quantized_gemm": (
+        {
+            "n": st.integers(1, 100).map(lambda count: 2 * count),
+            "k": st.integers(1, 12).map(lambda count: 32 * count),
+            "dtype": st.sampled_from(["bf16", "fp16"]),
+            "weights": st.sampled_from(["int4", "int8", "fp8"]),
+            "group_size": st.sampled_from([0, 32, 128]),
+            "bias": st.booleans(),
+            "epilogue": st.sampled_from(["none", "gelu", "silu_mul", "add"]),
+            "prologue": st.sampled_from(["none", "rmsnorm"]),
+            "early_loads": st.booleans(),
+        },
+        "normal",
+    ),
     "sampling": ({"vocab_size": st.integers(1, 20_000), "dtype": DTYPES}, "normal"),
     "trimul": (
         {

@@ -29,8 +29,8 @@ MUTANTS = {
     "a block size guessed from the shapes": Mutant(
         BLOCKS, {"row // SCALE_ROWS": "row // 100"}, "error"
     ),
-    "dividing by the scale": Mutant(
-        BLOCKS, {"block * scales.to(tl.float32)": "block / scales.to(tl.float32)"}, "error"
+    "a scale that lost its sign": Mutant(
+        BLOCKS, {"block * scales.to(tl.float32)": "block * tl.abs(scales)"}, "error"
     ),
     "a row's stale scale on the FP8 cores": Mutant(
         ROUNDED, {"next_a_scale, a_scales + end_row": "next_a_scale, a_scales"}, "error"

@@ -89,7 +89,9 @@ class QuantizedHarness(ProductHarness):
 
     def tolerance(self, recipe: Recipe) -> Tolerance:
         usual = super().tolerance(recipe)
-        return replace(usual, noise=usual.noise + _FP8_CORES_NOISE * self.parameters.suits_fp8_cores)
+        return replace(
+            usual, noise=usual.noise + _FP8_CORES_NOISE * self.parameters.suits_fp8_cores
+        )
 
     def case(self, name: str, recipe: Recipe, **options: Any) -> Case:
         """Parts end where blocks of scales do."""

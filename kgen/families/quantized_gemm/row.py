@@ -10,7 +10,6 @@ from kgen.kit.family import Bucket, Stage, next_power_of_two, num_warps_field, p
 from kgen.kit.targets import Target
 
 
-
 @dataclass(frozen=True)
 class RowTile:
     block_n: int = fields.power_of_two("Columns of the output in a program.", 1, 256)

@@ -54,6 +54,7 @@ def _arguments(p: QuantizedParameters, found: dict[str, Any]) -> dict[str, Any]:
     descriptors = ["a_tma", *(f"b{index}_tma" for index in range(slots))] * found["tma"]
     cut = [*groups, *["bias"] * p.bias]
     row_inputs = [*["order"] * p.act_order, *["norm_weight"] * _weights(p)["defers_scale"]]
+    form = ["parts", *[f"tensors[{len(inputs) + slots}].dtype"] * p.packing.is_integer]
     return {
         "table": "GEMM_TILES",
         "tile_type": "GemmTile",
@@ -65,9 +66,7 @@ def _arguments(p: QuantizedParameters, found: dict[str, Any]) -> dict[str, Any]:
         "inputs": ["A", *["a_scales"] * found["fp8"]],
         "first_weight": len(inputs),
         "first_finisher": len(inputs) + len(weights),
-        "form": f"(parts, tensors[{len(inputs) + slots}].dtype)"
-        if p.packing.is_integer
-        else "parts",
+        "form": ", ".join(form) if found["split"] or len(form) == 1 else tuple_of(form),
         "parts_argument": ", parts",
         "descriptors": descriptors,
         "gemm_parameters": [
