@@ -39,8 +39,11 @@ class QuantizedGemm(Family[QuantizedParameters]):
 
     def name_parts(self, parameters: QuantizedParameters) -> Mapping[str, str]:
         p = parameters
-        sizes = {"n": f"n{p.n}", "k": f"k{p.k}", "weights": p.weights}
-        return sizes | {"group_size": f"g{p.group_size}", "dtype": p.dtype.short}
+        parts = {"n": f"n{p.n}", "k": f"k{p.k}", "weights": p.weights}
+        parts |= {"group_size": f"g{p.group_size}"}
+        parts |= {"scale_rows": f"r{p.scale_rows}"} if p.scale_rows > 1 else {}
+        parts |= {"fp8_activations": "a8"} if p.fp8_activations else {}
+        return parts | {"dtype": p.dtype.short}
 
     def tuning_key(self, parameters: QuantizedParameters) -> Mapping[str, Any]:
         """What changes the main loop much. Zero points and the size of a group change it little."""

@@ -100,7 +100,7 @@ class QuantizedHarness(ProductHarness):
             ends = (-(-sum(recipe.parts[:i]) // rows) * rows for i in range(len(recipe.parts)))
             cuts = sorted({*(end for end in ends if end < total), total})
             parts = tuple(end - start for start, end in itertools.pairwise(cuts))
-            recipe = _InBlocks(**vars(recipe) | {"parts": parts}, scale_rows=rows)
+            recipe = _InBlocks(**vars(replace(recipe, parts=parts)), scale_rows=rows)
         return super().case(name, recipe, **options)
 
     def own_cases(self, limits: Sequence[int]) -> Iterator[Case]:

@@ -11,6 +11,8 @@ from kgen.kit.tensors import torch_dtype, widen
 from kgen.patcher.quantized import layout
 from kgen.patcher.quantized.packing import FP8_STEP
 
+_WEIGHT_TENSORS = {"B", "scales", "zeros", "order"}
+
 
 def rounded_to_fp8(x: torch.Tensor) -> torch.Tensor:
     """Each group is scaled by the least power of two that keeps it within e4m3's 448."""
@@ -75,7 +77,7 @@ class Unquantized(Dequantized):
     def run(self, *arguments: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         given = self._by_name(arguments)
         A, key = given.pop("A"), given["B"]
-        packed = {n: given.pop(n) for n in ("B", "scales", "zeros", "order") if n in given}
+        packed = {name: given.pop(name) for name in given.keys() & _WEIGHT_TENSORS}
         if key not in self._weights:
             self._weights[key] = self.weight(packed)
         return Builtin(self.parameters).run(A, self._weights[key], *given.values(), out=out)
