@@ -13,7 +13,7 @@
 # activation = "swiglu"
 # bias = false
 # eps = 1e-05
-# checksum = "c4eef0c78da0647f"
+# checksum = "f4ca50a39316f02e"
 # ///
 """A transition with 512 hidden channels, which never leave the multiprocessor.
 
@@ -88,7 +88,7 @@ class Tile(NamedTuple):
 
 
 TILES = {
-    "h100": Tile(128, 64, 8, 3, True),  # heuristic
+    "h100": Tile(128, 64, 8, 3, True),  # tuned
     "portable": Tile(64, 32, 4, 2, False),  # heuristic
 }
 

@@ -16,7 +16,7 @@
 # transpose_bias = false
 # bias = false
 # eps = 1e-05
-# checksum = "b3b40c2108b8e745"
+# checksum = "2a992438c5bbc265"
 # ///
 """Triangle attention around the starting node, with 4 heads of 32 channels.
 
@@ -119,7 +119,7 @@ class FrontTile(NamedTuple):
 
 
 FRONT_TILES = {
-    "h100": FrontTile(128, 128, 1, 8, 3, True),  # heuristic
+    "h100": FrontTile(128, 128, 1, 8, 3, True),  # tuned
     "portable": FrontTile(64, 32, 2, 4, 1, False),  # heuristic
 }
 
@@ -134,7 +134,7 @@ class CoreTile(NamedTuple):
 
 
 CORE_TILES = {
-    "h100": CoreTile(64, 64, 16, 4, 3, 128),  # heuristic
+    "h100": CoreTile(128, 32, 16, 4, 3, 128),  # tuned
     "portable": CoreTile(64, 64, 16, 4, 2, 0),  # heuristic
 }
 
@@ -149,7 +149,7 @@ class BackTile(NamedTuple):
 
 
 BACK_TILES = {
-    "h100": BackTile(64, 128, 1, 4, 3, True),  # heuristic
+    "h100": BackTile(128, 128, 1, 8, 3, True),  # tuned
     "portable": BackTile(64, 32, 2, 4, 1, False),  # heuristic
 }
 

@@ -15,7 +15,7 @@
 # gate = "output"
 # bias = false
 # eps = 1e-05
-# checksum = "8c1e839a2b82e433"
+# checksum = "2c6f7d4391cc0715"
 # ///
 """The outgoing triangle multiplicative update, with 128 hidden channels.
 
@@ -124,7 +124,7 @@ class BackTile(NamedTuple):
 
 
 BACK_TILES = {
-    "h100": BackTile(64, 128, 1, 4, 4, True, True),  # tuned
+    "h100": BackTile(64, 128, 2, 4, 1, True, True),  # tuned
     "portable": BackTile(64, 64, 2, 4, 1, False, False),  # heuristic
 }
 

@@ -14,7 +14,7 @@
 # gate = "hidden"
 # bias = false
 # eps = 1e-05
-# checksum = "ff387d4ba539de3b"
+# checksum = "bf8b6a7fa2f46c51"
 # ///
 """The outgoing triangle multiplicative update, with 128 hidden channels.
 
@@ -113,7 +113,7 @@ class FrontTile(NamedTuple):
 
 
 FRONT_TILES = {
-    "h100": FrontTile(64, 64, 4, 1, 4, 3, True, True),  # tuned
+    "h100": FrontTile(128, 32, 8, 1, 8, 1, True, True),  # tuned
     "portable": FrontTile(64, 32, 2, 2, 4, 1, False, False),  # heuristic
 }
 
@@ -129,7 +129,7 @@ class BackTile(NamedTuple):
 
 
 BACK_TILES = {
-    "h100": BackTile(64, 128, 1, 4, 3, True, True),  # tuned
+    "h100": BackTile(64, 128, 2, 4, 1, True, True),  # tuned
     "portable": BackTile(64, 64, 2, 4, 1, False, False),  # heuristic
 }
 

@@ -60,6 +60,13 @@ def test_a_tile_field_keeps_its_earlier_name_in_pins_and_tunings(kgen):
     assert header.read(STORED / "generated/qkv.py").pins == {"early_launch": False}
 
 
+def test_a_tuning_outlives_a_field_of_its_tile_and_gains_a_parameter(kgen):
+    shutil.copy(STORED / "trimul-tiles.json", "kgen.tunings.json")
+    result = kgen("render", "trimul", "--dtype", "bf16", "--gate", "output")
+    tile = loader.load_file(Path(result.stdout.strip())).BACK_TILES["h100"]
+    assert (tile.programs, tile.num_stages) == (1, 4) and "not used" not in result.stderr
+
+
 @pytest.mark.parametrize("path", sorted(STORED.glob("generated/*.py")), ids=lambda path: path.stem)
 def test_a_generated_file_verifies(path, assert_verifies, pytestconfig):
     is_cut_short = path.stem == "circuit" and not pytestconfig.getoption("--slow")  # four minutes
