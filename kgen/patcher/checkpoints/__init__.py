@@ -1,0 +1,1 @@
+"""Reads checkpoints as they are published. `scheme.py` and `errors.py` need no torch."""
