@@ -7,14 +7,15 @@ from kgen import aliases
 from kgen.kit.errors import KgenError
 
 if TYPE_CHECKING:
-    from kgen.patching import Patch, patch
+    from kgen.patching import Patch, load, patch
     from kgen.runtime.just_in_time import jit
 
 __version__ = "0.2.0"
-__all__ = ["KgenError", "Patch", "jit", "patch"]
+__all__ = ["KgenError", "Patch", "jit", "load", "patch"]
 
 # Imported on first use, since the command line needs neither and `patch` needs torch.
-_HOMES = {"jit": "kgen.runtime.just_in_time", "patch": "kgen.patching", "Patch": "kgen.patching"}
+_HOMES = {"jit": "kgen.runtime.just_in_time"}
+_HOMES |= dict.fromkeys(("load", "patch", "Patch"), "kgen.patching")
 
 aliases.install()
 

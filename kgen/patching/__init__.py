@@ -1,16 +1,45 @@
-"""`kgen.patch`: the patcher, with kernels from a folder or from the JIT."""
+"""`kgen.patch` and `kgen.load`: the patcher, with kernels from a folder or from the JIT."""
 
 import os
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import nn
 
 from kgen.kit.errors import KgenError
 from kgen.patcher import walk
+from kgen.patcher.checkpoints.errors import CheckpointError
 from kgen.patcher.report import Patch
 from kgen.patching.sources import Folder, JustInTime
 
-__all__ = ["Patch", "patch"]
+__all__ = ["Patch", "load", "patch"]
+
+
+def load(
+    folder_or_hub_id: str | os.PathLike[str],
+    *,
+    device: torch.device | str | int | None = None,
+    dtype: torch.dtype | None = None,
+    revision: str | None = None,
+    kernels: str | os.PathLike[str] | None = None,
+    strict: bool = False,
+    patched: bool = True,
+) -> Any:
+    """A model of transformers from a plain, FP8, compressed-tensors, GPTQ or AWQ checkpoint.
+
+    Quantized weights stay packed. The defaults are the GPU if there is one, and the config's dtype.
+    `kernels` and `strict` go to `patch`, which `patched=False` leaves to the caller.
+    """
+    from kgen.patcher.checkpoints import loading  # it needs transformers
+
+    try:
+        model = loading.load(folder_or_hub_id, device, dtype, revision)
+    except CheckpointError as error:
+        raise KgenError(str(error)) from error.__cause__
+    if patched:
+        patch(model, kernels, strict=strict)
+    return model
 
 
 def patch(
