@@ -15,7 +15,7 @@ if sys.argv[1] == "cpu":  # for what Triton's own interpreter gets wrong
     interpreter.mend()
 sys.modules |= {name: None for name in ("kgen", *sys.modules) if name.partition(".")[0] == "kgen"}
 
-from generated.model import Patch, patch
+from generated.model import Patch, load, patch
 
 model = transformers.AutoModelForCausalLM.from_pretrained("model").to(sys.argv[1])
 options = {"inputs": torch.tensor([[5, 9, 2]], device=model.device), "max_new_tokens": 3}
@@ -24,6 +24,8 @@ with patch(model, strict=True) as result:
     assert torch.equal(model.generate(**options), expected)
 assert type(result) is Patch and list(result.left) == ["model.embed_tokens"], str(result)
 assert any(name.startswith("decode_attention") for name in result.calls)
+loaded = load("model", strict=True)
+assert "generate" in vars(loaded) and torch.equal(loaded.generate(**options), expected)
 other = torch.nn.Linear(2, 3).to(model.device)
 assert "the manifest has no gemm with n = 3" in patch(other).left[""]
 """
