@@ -6,8 +6,10 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile
 
 # Tests compare kgen with a few modules of these packages, and need few of their dependencies.
 PEERS := boltz==2.2.1 openfold3==0.5.0 protenix==2.0.0 flashinfer-bench==0.1.2 torchao==0.18.0
-PEERS += compressed-tensors==0.21.0 autoawq==0.2.7.post3
-PEERS += 'auto-gptq==0.7.1; python_version == "3.11" and platform_machine == "x86_64"'  # its last wheel
+PEERS += compressed-tensors==0.21.0
+# peft would import these if it found them, and they need the transformers of their day.
+PACKERS := autoawq==0.2.7.post3
+PACKERS += 'auto-gptq==0.7.1; python_version == "3.11" and platform_machine == "x86_64"'
 
 # The install compiles no bytecode, so Python must keep what it compiles, or each process that
 # imports torch takes seconds longer.
@@ -37,4 +39,5 @@ $(VENV)/.kgen: pyproject.toml
 $(VENV)/.dev: $(VENV)/.kgen
 	$(PIP) --editable '.[dev]'
 	$(PIP) --upgrade --no-deps --ignore-requires-python --target $(VENV)/peers $(PEERS)
+	$(PIP) --upgrade --no-deps --target $(VENV)/peers/packers $(PACKERS)
 	touch $@

@@ -1,11 +1,11 @@
 """Quantized checkpoints, packed by each format's makers, with twins that those makers expanded."""
 
 import importlib
-import importlib.util
 import json
 import shutil
 import sys
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from types import ModuleType
 
 import pytest
@@ -13,18 +13,22 @@ import torch
 from safetensors.torch import load_file, save_file
 
 
+@cache
 def makers_module(name):
-    """Without its packages' `__init__.py`, which need the transformers of their day."""
+    """From the Makefile's PACKERS, without their `__init__.py`, and unseen by other packages."""
     top, *inner, _ = name.split(".")
-    if top not in sys.modules and importlib.util.find_spec(top) is None:
+    homes = [home for folder in sys.path if (home := Path(folder, "packers", top)).is_dir()]
+    if not homes:
         pytest.skip(f"needs {top}")
     for depth in range(len(inner) + 1):
-        package = ".".join([top, *inner[:depth]])
-        if package not in sys.modules:
-            path = importlib.util.find_spec(package).submodule_search_locations
-            sys.modules[package] = ModuleType(package)
-            sys.modules[package].__path__ = path
-    return importlib.import_module(name)
+        package = ModuleType(".".join([top, *inner[:depth]]))
+        package.__path__ = [str(homes[0].joinpath(*inner[:depth]))]
+        sys.modules[package.__name__] = package
+    try:
+        return importlib.import_module(name)
+    finally:
+        for loaded in [each for each in sys.modules if each.partition(".")[0] == top]:
+            del sys.modules[loaded]
 
 
 def on_a_grid(weight, bits, size, is_symmetric, groups=None, least_zero=0):
