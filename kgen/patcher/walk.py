@@ -8,12 +8,16 @@ from .kernels import Kernels, Source
 from .pairformer import layer as pairformer_layer
 from .report import Patch
 from .swap import Swap
+from .training.walk import Walk
 
 
-def apply(model: nn.Module, source: Source, patch: Patch) -> Patch:
+def apply(model: nn.Module, source: Source, patch: Patch, training: bool = False) -> Patch:
     """If anything goes wrong, the model is as it was."""
     try:
-        _swap_modules(model, Kernels(source), patch)
+        if training:
+            Walk(model, Kernels(source), patch).swap_modules()
+        else:
+            _swap_modules(model, Kernels(source), patch)
     except BaseException:
         patch.undo()
         raise

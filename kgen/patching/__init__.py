@@ -43,14 +43,17 @@ def load(
 
 
 def patch(
-    model: nn.Module, kernels: str | os.PathLike[str] | None = None, *, strict: bool = False
+    model: nn.Module, kernels: str | os.PathLike[str] | None = None, *, strict: bool = False, training: bool = False,
 ) -> Patch:
     """Swap kernels into the model, from a folder of generated files or else from `kgen.jit`.
 
     Do it once the model is on its device. Its parameters are not touched. A call that a kernel
     cannot serve takes the original path and is counted, or with `strict` raises KgenError.
+
+    With `training`, the kernels have backward passes, and the model may move to its device later.
+    In training mode, a call with labels then gives its loss without the logits.
     """
     if not isinstance(model, nn.Module):
         raise KgenError(f"model is a {type(model).__name__}, but needs to be a torch.nn.Module")
     source = JustInTime() if kernels is None else Folder(Path(kernels))
-    return walk.apply(model, source, Patch(strict, KgenError))
+    return walk.apply(model, source, Patch(strict, KgenError), training)

@@ -1,8 +1,6 @@
 """Generated files and `generate` on tensor-parallel shards: two processes, over gloo."""
 
-import os
-import subprocess
-import sys
+from support import run_ranks
 
 RANK = """
 import sys
@@ -28,24 +26,6 @@ whole = F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
 torch.testing.assert_close(got, F.rms_norm(whole + x, (64,), weight, 1e-5))
 dist.destroy_process_group()
 """
-
-
-def run_ranks(arguments, folder, variables=()):
-    shared = {
-        "GLOO_SOCKET_IFNAME": "lo",
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        "WORLD_SIZE": "2",
-    }
-    ranks = []
-    for rank in "01":
-        environment = os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank} | dict(variables)
-        command = [sys.executable, "-c", *arguments(rank)]
-        ranks.append(subprocess.Popen(command, cwd=folder, env=environment))
-    try:
-        assert [rank.wait(timeout=400) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
 
 
 def test_a_column_split_then_a_row_split(write_kernel, tmp_path, device):

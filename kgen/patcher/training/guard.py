@@ -1,0 +1,78 @@
+"""What the guard admits in training: gradients, and the classes that FSDP2 gives to modules."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as every_module
+
+from .. import guard
+from ..report import Patch
+from ..swap import Declined, Swap
+
+
+def tensors(*values: Any) -> str | None:
+    with torch.no_grad():
+        return guard.tensors(*values) or guard.dtypes(*values)
+
+
+def computing_dtype(x: torch.Tensor, weights: Sequence[torch.Tensor]) -> torch.dtype | str:
+    """That of a product of these, or why no kernel takes them. Autocast casts float32 down."""
+    if reason := tensors(x, *weights):
+        return reason
+    cast = guard.autocast_dtype(x)
+    admitted = (cast, torch.float32) if cast else (x.dtype,)
+    if any(tensor.dtype not in admitted for tensor in (x, *weights)):
+        return "its weights are not in the dtype that it must compute in"
+    return cast or x.dtype
+
+
+def unwrapped(module: Any) -> Any:
+    """`fully_shard` gives a module a subclass. This is the same state under its own class."""
+    first, *others = type(module).__bases__
+    if first.__name__ != "FSDPModule" or not is_of_fsdp(first):
+        return module
+    twin = object.__new__(others[0])
+    object.__setattr__(twin, "__dict__", module.__dict__)
+    return twin
+
+
+def is_of_fsdp(thing: Any) -> bool:
+    return str(getattr(thing, "__module__", "")).startswith("torch.distributed.fsdp")
+
+
+def backward_hooks(module: Any) -> str | None:
+    has_any = module._backward_hooks or module._backward_pre_hooks
+    return "a backward hook is on a module that is fused away" if has_any else None
+
+
+class TrainingSwap(Swap):
+    """Its weights may be anywhere when it is made, since a trainer moves and shards them later."""
+
+    def watch_over(self, module: nn.Module, settings: Mapping[str, Sequence[str]]) -> None:
+        """All but the module itself are fused away."""
+        self._fused = tuple(path for path in settings if path)
+        guard.require_stock(*map(module.get_submodule, settings))
+        self.watch = guard.Watch(module, settings)
+
+    def objection(self, module: Any) -> str | None:
+        if every_module._global_backward_hooks or every_module._global_backward_pre_hooks:
+            return "a global hook is registered"
+        reason = guard.context() or self.watch.change(unwrapped(module))
+        for path in self._fused:
+            reason = reason or backward_hooks(module.get_submodule(path))
+        return reason
+
+    def serve(self, patch: Patch, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        reason = self.objection(module)
+        if reason is None:
+            result = self.attempt(patch, module, *arguments, **keywords)
+            if not isinstance(result, Declined):
+                return result
+            reason = result.reason
+        self.count_fallback(patch, module, reason)
+        return self.fall_back(patch, module, *arguments, **keywords)
+
+    def count_fallback(self, patch: Patch, module: Any, reason: str) -> None:
+        patch.count_fallback(module, reason)

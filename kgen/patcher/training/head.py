@@ -1,0 +1,137 @@
+"""A language model's head and its loss as one call, within the model's own forward."""
+
+import inspect
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from ..architectures import Architecture
+from ..guard import UnsupportedError, require_stock
+from ..kernels import Kernels, request
+from ..report import Patch
+from ..swap import Declined, Forward
+from . import guard, modules, plan
+
+_IGNORED = -100
+
+
+class _Scope(threading.local):
+    """Within a model's forward: its head, what that is to compute, and then the outcome."""
+
+    def __init__(self) -> None:
+        self.head: Any = None
+        self.score: Any = None
+        self.loss: Any = None
+
+
+_scope = _Scope()
+
+
+class HeadAndLoss(guard.TrainingSwap):
+    """The head is still called, since FSDP2 gathers its weight in a hook."""
+
+    parts = ("lm_head",)
+
+    def __init__(self, model: Any, kernels: Kernels, architecture: Architecture) -> None:
+        head = guard.unwrapped(model.lm_head)
+        if type(head) is not nn.Linear or head.bias is not None:
+            raise UnsupportedError("its head is not a plain linear layer")
+        require_stock(head)
+        self.watch_over(model, {"": ()})
+        self._architecture, self._shape = architecture, tuple(head.weight.shape)
+        self._names = tuple(inspect.signature(type(model).forward).parameters)[1:]
+        self._settings, self._kernels = self._after_the_head(model), kernels
+        self._request = request(**plan.loss_kernel(*self._shape[::-1], *self._settings))
+        self._stock_loss = sys.modules["transformers.loss.loss_utils"].ForCausalLMLoss
+        self.kernel_name = modules.name_of(kernels, self._request, head.weight.dtype)
+
+    def install(self, patch: Patch, module: Any) -> None:
+        super().install(patch, module)
+        Forward(patch, module.lm_head, _head_forward).install()
+
+    def serve(self, patch: Patch, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        """Whoever evaluates, or passes no labels, wants the logits."""
+        if arguments and arguments[0] is model:  # as it unwraps a model, accelerate binds it again
+            arguments = arguments[1:]
+        given = dict(zip(self._names, arguments, strict=False))
+        has_labels = keywords.get("labels", given.get("labels")) is not None
+        is_sound = len(given) == len(arguments) and not any(name in keywords for name in given)
+        if model.training and has_labels and is_sound:
+            return super().serve(patch, model, **given, **keywords)
+        return self.fall_back(patch, model, *arguments, **keywords)
+
+    def objection(self, model: Any) -> str | None:
+        head = model.lm_head
+        if type(guard.unwrapped(head)) is not nn.Linear or not isinstance(head.forward, Forward):
+            return "its head was replaced or wrapped"
+        hooks = (*head._forward_hooks.values(), *head._forward_pre_hooks.values())
+        if not all(map(guard.is_of_fsdp, hooks)):
+            return "a hook is on a module that is fused away"
+        if model.loss_function is not self._stock_loss:
+            return "it has a loss function of its own"
+        if self._after_the_head(model) != self._settings:
+            return "the scale or the cap of its logits was changed"
+        return super().objection(model) or guard.backward_hooks(head)
+
+    def attempt(self, patch: Patch, model: Any, /, labels: Any, **keywords: Any) -> Any:
+        as_dict = keywords.get("return_dict")
+        if not (model.config.return_dict if as_dict is None else as_dict):
+            return Declined("a tuple has no place for missing logits")
+        if keywords.get("ignore_index", _IGNORED) != _IGNORED:
+            return Declined("it was given another ignore_index")
+        targets, count = keywords.get("shift_labels"), keywords.get("num_items_in_batch")
+        if targets is None:
+            targets = F.pad(labels, (0, 1), value=_IGNORED)[..., 1:]
+
+        _scope.head, _scope.score = model.lm_head, partial(self._score, patch, targets, count)
+        try:
+            output = type(model).forward(model, **keywords)
+            loss = _scope.loss
+        finally:
+            _scope.head, _scope.score, _scope.loss = None, None, None
+        rest = {name: value for name, value in output.items() if name != "logits"}
+        if not isinstance(loss, Declined):
+            return type(output)(loss=loss, **rest)
+        patch.count_fallback(model, loss.reason)
+        loss = self._stock_loss(output.logits, labels, model.config.vocab_size, **keywords)
+        return type(output)(loss=loss, logits=output.logits, **rest)
+
+    def _after_the_head(self, model: Any) -> tuple[float, float | None]:
+        """What the logits are divided by, and their cap."""
+        architecture, config = self._architecture, model.config
+        divisor = config.logits_scaling if architecture.multipliers else 1.0
+        return divisor, config.final_logit_softcapping if architecture.gemma_style else None
+
+    def _score(self, patch: Patch, targets: Any, count: Any, head: Any, x: Any) -> Any:
+        dtype = guard.computing_dtype(x, [head.weight])
+        if isinstance(dtype, str):
+            return Declined(dtype)
+        if head.weight.shape != self._shape or head.bias is not None:
+            return Declined("its head was resized")
+        if type(targets) is not torch.Tensor and not torch.compiler.is_compiling():
+            return Declined("its labels are no plain tensor")
+        if targets.dtype != torch.int64 or targets.numel() != x.shape[:-1].numel():
+            return Declined("its labels do not fit its tokens")
+        if count is not None:
+            count = torch.as_tensor(count, device=x.device)
+            if count.numel() != 1 or count.requires_grad:
+                return Declined("num_items_in_batch is not one number")
+            count = count.reshape(())
+        arguments = (x, head.weight, targets.to(x.device).reshape(x.shape[:-1]), count)
+        return modules.launch(patch, self._kernels, self._request, {"dtype": dtype}, *arguments)
+
+
+def _head_forward(patch: Patch, head: Any, /, input: Any) -> Any:
+    """The loss goes out in place of the logits, so that hooks find it on the way back."""
+    score: Callable[..., Any] | None = _scope.score if head is _scope.head else None
+    if score is not None:
+        _scope.loss = score(head, input)
+        if not isinstance(_scope.loss, Declined):
+            return _scope.loss
+    return type(head).forward(head, input)

@@ -1,0 +1,96 @@
+"""A whole decoder layer, whose norms and adds go into its products.
+
+So the normalized rows are not saved, which is most of what it gains over its modules' own swaps.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from .. import anatomy
+from ..guard import UnsupportedError, autocast_dtype
+from ..kernels import Kernels, KernelSet, Launch
+from ..report import Patch
+from ..residual import LayerArguments
+from ..swap import Declined
+from . import guard, plan, sizes
+from .attention import Attention
+
+
+class DecoderLayer(guard.TrainingSwap):
+    def __init__(self, layer: Any, kernels: Kernels, attention: Attention) -> None:
+        self._attention, self._arguments = attention, LayerArguments(layer)
+        self._architecture = architecture = attention.sizes.architecture
+        self.watch_over(layer, anatomy.expected_modules(layer, architecture))
+        norms = [getattr(layer, name) for name in architecture.norms if name]
+        if {getattr(norm, architecture.eps_name) for norm in norms} != {attention.sizes.eps}:
+            raise UnsupportedError("its norms differ in eps")
+        entries = plan.layer_kernels(attention.sizes)
+        for role, linears in self._linears(layer).items():
+            sizes.require_fit(linears, entries[role])
+        self._kernels = KernelSet(kernels, entries, norms[0].weight.dtype)
+        self.kernel_name = self._kernels.names
+
+    def count_fallback(self, patch: Patch, layer: Any, reason: str) -> None:
+        """Its modules then take their own kernels, and count their own fallbacks."""
+
+    def objection(self, layer: Any) -> str | None:
+        if reason := super().objection(layer) or self._attention.objection(layer.self_attn):
+            return reason
+        if layer.training and getattr(layer, "gradient_checkpointing", False):
+            return "its own forward does the checkpointing"
+        dropouts = (getattr(layer, name) for name in self._architecture.dropouts)
+        return "dropout is on" if any(each.training and each.p for each in dropouts) else None
+
+    def attempt(self, patch: Patch, layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        given = self._arguments.by_name(arguments, keywords)
+        if given is None:
+            return Declined("it was called with unusual arguments")
+        x, weights = given.pop("hidden_states"), list(layer.parameters())
+        if reason := guard.tensors(x, *weights):
+            return Declined(reason)
+        if any(each.dtype != x.dtype for each in weights) or autocast_dtype(x) not in (None, x.dtype):
+            return Declined("its residual stream is not in the dtype of its products")
+        attend = self._attention.prepared(patch, layer.self_attn, x, x.dtype, given)
+        launch = self._kernels.launcher(x.dtype, patch.count_call)
+        if isinstance(attend, str) or isinstance(launch, str):
+            return Declined("it has no kernels for this call")
+
+        norms, linears = self._architecture.norms, self._linears(layer)
+        product = partial(self._product, launch, layer, linears)
+        q, k, v = product("qkv", x, norms.before_attention).split(self._attention.widths, -1)
+        # Attention saves v, and a view would keep q and k too. Only their norms need those.
+        mixed, _ = attend(q, k, v if self._architecture.head_norms else v.contiguous())
+        x = self._close(launch, layer, partial(product, "o", mixed), x, norms.after_attention)
+        gated = product("gate_up", x, norms.before_mlp)
+        return self._close(launch, layer, partial(product, "down", gated), x, norms.after_mlp)
+
+    def _linears(self, layer: Any) -> dict[str, list[Any]]:
+        attention, mlp = layer.self_attn, layer.mlp
+        return {
+            "qkv": [getattr(attention, name) for name in self._architecture.qkv],
+            "o": [attention.o_proj],
+            "gate_up": [getattr(mlp, name) for name in self._architecture.gate_up],
+            "down": [mlp.down_proj],
+        }
+
+    @staticmethod
+    def _product(
+        launch: Launch,
+        layer: Any,
+        linears: dict[str, list[Any]],
+        role: str,
+        x: torch.Tensor,
+        norm: str | None = None,
+        residual: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        last = [getattr(layer, norm).weight] if norm else [] if residual is None else [residual]
+        return launch(role, x, *sizes.operands(linears[role]), *last)
+
+    @staticmethod
+    def _close(
+        launch: Launch, layer: Any, product: Callable[..., Any], x: torch.Tensor, norm: str | None
+    ) -> Any:
+        return launch("norm", product(), x, getattr(layer, norm).weight) if norm else product(residual=x)
