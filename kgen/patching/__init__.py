@@ -43,7 +43,11 @@ def load(
 
 
 def patch(
-    model: nn.Module, kernels: str | os.PathLike[str] | None = None, *, strict: bool = False, training: bool = False,
+    model: nn.Module,
+    kernels: str | os.PathLike[str] | None = None,
+    *,
+    strict: bool = False,
+    training: bool = False,
 ) -> Patch:
     """Swap kernels into the model, from a folder of generated files or else from `kgen.jit`.
 

@@ -112,7 +112,9 @@ def test_autocast_gives_float32_weights_float32_gradients(tiny_model, batch, dev
             loss = model(**batch).loss
         loss.backward()
         assert {p.grad.dtype for p in model.parameters()} == {torch.float32}
-        return sum((p.grad - truth[n]).norm() / truth[n].norm() for n, p in model.named_parameters())
+        return sum(
+            (p.grad - truth[n]).norm() / truth[n].norm() for n, p in model.named_parameters()
+        )
 
     truth = step(model, batch)
     own = error(truth)

@@ -26,8 +26,13 @@ class Attention(guard.TrainingSwap):
                 raise UnsupportedError("the norms of its queries and keys were replaced")
             if getattr(norm, architecture.eps_name) != sizes.eps:
                 raise UnsupportedError("its norms differ in eps")
-        self.watch_over(module, {"": ("head_dim",), **dict.fromkeys(self.parts, (architecture.eps_name,))})
-        self._modeling, self._arguments = sys.modules[type(module).__module__], LayerArguments(module)
+        self.watch_over(
+            module, {"": ("head_dim",), **dict.fromkeys(self.parts, (architecture.eps_name,))}
+        )
+        self._modeling, self._arguments = (
+            sys.modules[type(module).__module__],
+            LayerArguments(module),
+        )
         self._functions = Functions(self._modeling, ("apply_rotary_pos_emb", "rotate_half"))
         self._kernels, self._request = kernels, request(**plan.layer_kernels(sizes)["rope"])
         dtype = next(each.dtype for each in module.parameters() if each.is_floating_point())
@@ -88,6 +93,8 @@ class Attention(guard.TrainingSwap):
 
         def attend(*projections: torch.Tensor) -> Any:
             heads = tuple(each.to(dtype).unflatten(2, (-1, sizes.head_dim)) for each in projections)
-            return attending.attend(sizes, self._modeling, module, heads, rope, angles, cache, given)
+            return attending.attend(
+                sizes, self._modeling, module, heads, rope, angles, cache, given
+            )
 
         return attend

@@ -51,7 +51,10 @@ class DecoderLayer(guard.TrainingSwap):
         x, weights = given.pop("hidden_states"), list(layer.parameters())
         if reason := guard.tensors(x, *weights):
             return Declined(reason)
-        if any(each.dtype != x.dtype for each in weights) or autocast_dtype(x) not in (None, x.dtype):
+        if any(each.dtype != x.dtype for each in weights) or autocast_dtype(x) not in (
+            None,
+            x.dtype,
+        ):
             return Declined("its residual stream is not in the dtype of its products")
         attend = self._attention.prepared(patch, layer.self_attn, x, x.dtype, given)
         launch = self._kernels.launcher(x.dtype, patch.count_call)
@@ -93,4 +96,8 @@ class DecoderLayer(guard.TrainingSwap):
     def _close(
         launch: Launch, layer: Any, product: Callable[..., Any], x: torch.Tensor, norm: str | None
     ) -> Any:
-        return launch("norm", product(), x, getattr(layer, norm).weight) if norm else product(residual=x)
+        return (
+            launch("norm", product(), x, getattr(layer, norm).weight)
+            if norm
+            else product(residual=x)
+        )
