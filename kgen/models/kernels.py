@@ -32,9 +32,14 @@ def entries(model: Model, ranks: int) -> list[Entry]:
     """`ranks` GPUs share each GEMM, split as Megatron and vLLM do."""
     if ranks > 1 and model.architecture.experts:
         raise KgenError("--tp is not for a mixture of experts, whose kernels take whole experts")
+    return merged({**_norms(model), **_gemms(model, ranks), **_whole(model, ranks)}, model)
+
+
+def merged(kernels: dict[str, dict[str, Any]], model: Model) -> list[Entry]:
+    """One entry for all the uses of a kernel, in the model's dtype unless it names its own."""
     uses: dict[str, tuple[list[str], dict[str, Any]]] = {}
-    for use, keys in {**_norms(model), **_gemms(model, ranks), **_whole(model, ranks)}.items():
-        keys = {**keys, "dtype": model.config.dtype}
+    for use, keys in kernels.items():
+        keys = {**keys, "dtype": keys.get("dtype", model.config.dtype)}
         with within(use):
             name = spec.parse(keys).name
         uses.setdefault(name, ([], keys))[0].append(use)
@@ -48,10 +53,19 @@ def left(model: Model) -> list[str]:
 
 def _whole(model: Model, ranks: int) -> dict[str, dict[str, Any]]:
     """For whole layers, and for the loop of `generate`."""
-    architecture, config = model.architecture, model.config
     if model.activation is None:
         return {}
-    layer = plan.Layer(
+    layer, kernels = layer_of(model, ranks), dict[str, plan.Entry]()
+    for mlp in model.mlps:
+        kernels |= replace(layer, intermediate=mlp.width, experts=mlp.experts).block_kernels()
+    kernels |= layer.step_kernels(model.config.vocab_size)
+    return {_USES[role]: keys for role, keys in kernels.items()}
+
+
+def layer_of(model: Model, ranks: int) -> plan.Layer:
+    """But for its MLP, which may differ from layer to layer."""
+    architecture, config = model.architecture, model.config
+    return plan.Layer(
         architecture=architecture,
         hidden=config.hidden_size,
         intermediate=0,
@@ -60,18 +74,13 @@ def _whole(model: Model, ranks: int) -> dict[str, dict[str, Any]]:
         head_dim=config.head_dim,
         rotary_dim=int(config.head_dim * model.options.partial_rotary_factor),
         eps=config.rms_norm_eps,
-        activation=model.activation,
+        activation=model.activation or "",
         qkv_bias=model.qkv_bias,
         o_bias=config.attention_bias and architecture.o_bias,
         mlp_bias=config.mlp_bias,
         residual_multiplier=model.options.residual_multiplier,
         ranks=ranks,
     )
-    kernels: dict[str, plan.Entry] = {}
-    for mlp in model.mlps:
-        kernels |= replace(layer, intermediate=mlp.width, experts=mlp.experts).block_kernels()
-    kernels |= layer.step_kernels(config.vocab_size)
-    return {_USES[role]: keys for role, keys in kernels.items()}
 
 
 def _norms(model: Model) -> dict[str, dict[str, Any]]:

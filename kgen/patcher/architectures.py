@@ -98,7 +98,7 @@ _QWEN2 = Architecture(
 )
 _GEMMA2 = Architecture(
     "Gemma2",
-    _defaults(256_000, 2304, 9216, **_heads(8, 4, head_dim=256)),
+    _defaults(256_000, 2304, 9216, **_heads(8, 4, head_dim=256), final_logit_softcapping=30.0),
     gemma_style=True,
     bias_keys=_ATTENTION,
     norms=Norms(
@@ -140,7 +140,7 @@ ARCHITECTURES = {
     "gemma3_text": replace(
         _GEMMA2,
         class_prefix="Gemma3",
-        defaults={**_GEMMA2.defaults, "vocab_size": 262_208},
+        defaults={**_GEMMA2.defaults, "vocab_size": 262_208, "final_logit_softcapping": None},
         head_norms=True,
         rope_by_layer_type=True,
         caps_attention=False,

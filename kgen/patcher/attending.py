@@ -51,7 +51,7 @@ def attend(
         k, v = cache.update(k, v, attention.layer_idx)
 
     mask = others.pop("attention_mask")
-    if architecture.windows:
+    if architecture.windows and architecture.names_window:
         owner = config if architecture.windows == "all" else attention
         others["sliding_window"] = owner.sliding_window
     if architecture.caps_attention:

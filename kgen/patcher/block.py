@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from . import anatomy, guard, mixture, shards
+from . import anatomy, attending, guard, mixture, shards
 from .anatomy import Branch, Parts
 from .architectures import Architecture
 from .guard import UnsupportedError
@@ -81,11 +81,8 @@ class Block:
 
     def query_scales(self, layer: Any, position_ids: torch.Tensor) -> torch.Tensor:
         """As `[batch, 1, tokens, 1]`."""
-        scale = getattr(self.modeling, str(self.architecture.query_scales))
-        settings = layer.self_attn.config.rope_parameters
-        keys = ("llama_4_scaling_beta", "original_max_position_embeddings")
-        scales: torch.Tensor = scale(position_ids, *(settings.get(key) for key in keys))
-        return scales
+        config = layer.self_attn.config
+        return attending.query_scales(self.architecture, self.modeling, config, position_ids)
 
     def _close(
         self, launch: Launch, role: str, branch: Branch, inner: torch.Tensor, x: torch.Tensor

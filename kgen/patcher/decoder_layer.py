@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from . import guard
+from . import attending, guard
 from .anatomy import Parts
 from .architectures import Architecture
 from .block import Block
@@ -14,10 +14,6 @@ from .kernels import Kernels, Launch
 from .report import Patch
 from .residual import FusedResidual, LayerArguments
 from .swap import Declined, Swap
-
-CACHE_NAMES = ("cache", "past_key_values")  # the second is the older one
-# They need nothing but the new keys and values.
-_PLAIN_CACHES = ("DynamicCache", "StaticCache", "NoneType")
 
 
 def swap_for(layer: Any, kernels: Kernels, architecture: Architecture) -> Swap:
@@ -53,14 +49,12 @@ class DecoderLayer(Swap):
         if given is None or not isinstance(given["position_embeddings"], tuple):
             return Declined("it was called with unusual arguments")
         x, angles = given.pop("hidden_states"), given.pop("position_embeddings")
-        cache = next(given.pop(name) for name in CACHE_NAMES if name in given)
+        cache = next(given.pop(name) for name in attending.CACHE_NAMES if name in given)
         parts = guard.tensors(x, *angles) or self._block.inspect(layer, x)
         if isinstance(parts, str):
             return Declined(parts)
-        if type(cache).__name__ not in _PLAIN_CACHES:
-            return Declined(f"its cache is a {type(cache).__name__}")
-        if x.ndim != 3 or x.shape[2] != sizes.hidden or not all(self._fits(a, x) for a in angles):
-            return Declined("its input has the wrong shape")
+        if reason := attending.objection(sizes, x, angles, cache):
+            return Declined(reason)
         launch = self._kernels.launcher(x.dtype, patch.count_call)
         if isinstance(launch, str):
             return Declined(launch)
@@ -68,39 +62,13 @@ class DecoderLayer(Swap):
             launch, parts, x, partial(self._attend, launch, parts, angles, cache, given)
         )
 
-    def _fits(self, angles: torch.Tensor, x: torch.Tensor) -> bool:
-        shape = (x.shape[1], self._block.sizes.rotary_dim)
-        return angles.shape[1:] == shape and angles.dtype in (x.dtype, torch.float32)
-
     def _attend(
         self, launch: Launch, parts: Parts, angles: Any, cache: Any, others: Any, qkv: torch.Tensor
     ) -> torch.Tensor:
-        block, sizes, attention = self._block, self._block.sizes, parts.layer.self_attn
-        heads = qkv.unflatten(2, (-1, sizes.head_dim))
-        q, k, v = heads.split_with_sizes((sizes.heads, sizes.kv_heads, sizes.kv_heads), 2)
-        if getattr(attention, "use_rope", True):
-            cos, sin = (
-                a.narrow(2, 0, sizes.rotary_dim // 2) for a in angles
-            )  # each is there twice
-            if cos.shape[0] != qkv.shape[0]:
-                cos, sin = (a.expand(qkv.shape[0], -1, -1) for a in (cos, sin))
-            q, k = launch("rope", q, k, cos, sin, *parts.head_norms)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        if block.architecture.query_scales:
-            q = q * block.query_scales(parts.layer, others["position_ids"]).to(q.dtype)
-        if cache is not None:
-            k, v = cache.update(k, v, attention.layer_idx)
+        def rope(*arguments: torch.Tensor) -> Any:
+            return launch("rope", *arguments, *parts.head_norms)
 
-        mask, config = others.pop("attention_mask"), attention.config
-        if block.architecture.windows and block.architecture.names_window:
-            owner = config if block.architecture.windows == "all" else attention
-            others["sliding_window"] = owner.sliding_window
-        if block.architecture.caps_attention:
-            others["softcap"] = attention.attn_logit_softcapping
-        function = block.modeling.ALL_ATTENTION_FUNCTIONS.get_interface(
-            config._attn_implementation, block.modeling.eager_attention_forward
-        )
-        mixed, _ = function(
-            attention, q, k, v, mask, dropout=0.0, scaling=attention.scaling, **others
-        )
-        return torch.flatten(mixed, 2)
+        sizes, modeling, attention = self._block.sizes, self._block.modeling, parts.layer.self_attn
+        counts = (sizes.heads, sizes.kv_heads, sizes.kv_heads)
+        heads = qkv.unflatten(2, (-1, sizes.head_dim)).split_with_sizes(counts, 2)
+        return attending.attend(sizes, modeling, attention, heads, rope, angles, cache, others)[0]

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 from support import assert_refused
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import kgen as library
+from kgen.specs import manifest
 
 transformers = pytest.importorskip("transformers")
 
@@ -229,3 +229,50 @@ def test_without_training_a_call_that_needs_gradients_takes_its_own_path(tiny_mo
     with library.patch(model) as patch:
         assert model(**batch).logits is not None
     assert not patch.calls and "gradients are needed" in patch.fallbacks
+
+
+def test_a_mixture_of_experts_keeps_the_loss_of_its_routers(tiny_model, batch):
+    model = tiny_model("mixtral", **SMALL, output_router_logits=True, router_aux_loss_coef=1.0)
+    expected = step(model.train(), batch)
+    patch = library.patch(model, training=True, strict=True)
+    assert_same(step(model, batch), expected)
+    assert families(patch) == {"rmsnorm"}
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma2", "granite", "glm4"])
+def test_init_writes_the_kernels_of_every_way_to_train(name, tiny_model, batch, kgen, device):
+    model = tiny_model(name, **SMALL, **ARCHITECTURES.get(name, {})).train()
+    model.config.save_pretrained("model")
+    assert kgen("init", "--model", "model", "--dtype", "bf16", "--training").exit_code == 0
+    assert kgen("render").exit_code == 0
+    written = {path.stem for path in Path("generated").glob("*backward*")}
+
+    with library.patch(model, "generated", training=True, strict=True) as wide:
+        with torch.autocast(device, torch.bfloat16):
+            model(**batch)
+    with library.patch(model.bfloat16(), "generated", training=True, strict=True) as narrow:
+        model(**batch)
+        model.gradient_checkpointing_enable()
+        model(**batch)
+    assert list(narrow.left) == ["model.embed_tokens"]
+    used = {*wide.calls, *narrow.calls}
+    assert used - written == {name for name in used if name.startswith("linear_cross")} != set()
+    assert written <= used
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "gemma3_text"])
+def test_init_assumes_the_cap_that_transformers_does(model_type, kgen):
+    Path("config.json").write_text(json.dumps({"model_type": model_type}))
+    kgen("init", "--model", ".", "--training")
+    cap = transformers.AutoConfig.for_model(model_type).final_logit_softcapping
+    assert manifest.load().specs[-1].parameters.softcap == (cap or 0)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "word"),
+    [("llama", ["--tp", 2], "--tp"), ("mixtral", [], "experts"), ("gpt2", [], "gpt2")],
+)
+def test_init_refuses_what_it_cannot_train(model_type, options, word, kgen):
+    Path("config.json").write_text(json.dumps({"model_type": model_type}))
+    assert_refused(kgen("init", "--model", ".", "--training", *options), "--training", word)
+    assert not Path("kgen.toml").exists()

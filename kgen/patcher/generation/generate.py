@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .. import guard
-from ..decoder_layer import CACHE_NAMES
+from ..attending import CACHE_NAMES
 from ..kernels import Kernels
 from ..report import Patch
 from ..swap import Forward

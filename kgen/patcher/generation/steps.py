@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..decoder_layer import CACHE_NAMES
+from ..attending import CACHE_NAMES
 from ..report import Patch
 from . import caches, prompt
 from .decoder import Decoder, Inspected

@@ -40,6 +40,8 @@ class HeadAndLoss(guard.TrainingSwap):
 
     def __init__(self, model: Any, kernels: Kernels, architecture: Architecture) -> None:
         head = guard.unwrapped(model.lm_head)
+        if architecture.experts:
+            raise UnsupportedError("its loss has a term for its routers")
         if type(head) is not nn.Linear or head.bias is not None:
             raise UnsupportedError("its head is not a plain linear layer")
         require_stock(head)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from .. import anatomy
 from ..guard import UnsupportedError, autocast_dtype
@@ -30,6 +31,7 @@ class DecoderLayer(guard.TrainingSwap):
         entries = plan.layer_kernels(attention.sizes)
         for role, linears in self._linears(layer).items():
             sizes.require_fit(linears, entries[role])
+        self.parts = [path for path, part in layer.named_modules() if type(part) is nn.Linear]
         self._kernels = KernelSet(kernels, entries, norms[0].weight.dtype)
         self.kernel_name = self._kernels.names
 

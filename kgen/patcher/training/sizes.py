@@ -13,6 +13,8 @@ from ..guard import UnsupportedError
 
 
 def measure(layer: Any, architecture: Architecture) -> plan.Layer:
+    if architecture.experts:
+        raise UnsupportedError("a mixture of experts has no backward pass")
     attention, mlp = layer.self_attn, layer.mlp
     try:
         config, head_dim = attention.config, attention.head_dim
