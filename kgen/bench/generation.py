@@ -14,7 +14,7 @@ from kgen.bench import measure
 from kgen.bench.results import COMPILED, TRANSFORMERS, Generation, ModelJob, ModelRow
 from kgen.kit.errors import KgenError
 from kgen.models import building
-from kgen.patcher.decoder_layer import CACHE_NAMES
+from kgen.patcher.attending import CACHE_NAMES
 from kgen.patcher.generation import caches
 from kgen.patcher.generation.decoder import Decoder
 from kgen.patcher.generation.session import Session

@@ -37,7 +37,7 @@ def attend(
     cache: Any,
     others: dict[str, Any],
 ) -> tuple[torch.Tensor, Any]:
-    """From q, k and v, as `[batch, tokens, heads, head_dim]`, to what `o_proj` takes, and weights."""
+    """From q, k and v as `[batch, tokens, heads, head_dim]` to `o_proj`'s input and any weights."""
     architecture, config, (q, k, v) = sizes.architecture, attention.config, heads
     if getattr(attention, "use_rope", True):
         cos, sin = (a.narrow(2, 0, sizes.rotary_dim // 2) for a in angles)  # each is there twice

@@ -11,11 +11,17 @@ from .swap import Swap
 from .training.walk import Walk
 
 
-def apply(model: nn.Module, source: Source, patch: Patch, training: bool = False) -> Patch:
+def apply(
+    model: nn.Module,
+    source: Source,
+    patch: Patch,
+    training: bool = False,
+    keep_logits: bool = False,
+) -> Patch:
     """If anything goes wrong, the model is as it was."""
     try:
         if training:
-            Walk(model, Kernels(source), patch).swap_modules()
+            Walk(model, Kernels(source), patch, keep_logits).swap_modules()
         else:
             _swap_modules(model, Kernels(source), patch)
     except BaseException:

@@ -48,6 +48,7 @@ def patch(
     *,
     strict: bool = False,
     training: bool = False,
+    keep_logits: bool = False,
 ) -> Patch:
     """Swap kernels into the model, from a folder of generated files or else from `kgen.jit`.
 
@@ -55,9 +56,10 @@ def patch(
     cannot serve takes the original path and is counted, or with `strict` raises KgenError.
 
     With `training`, the kernels have backward passes, and the model may move to its device later.
-    In training mode, a call with labels then gives its loss without the logits.
+    In training mode, a call with labels then gives its loss without the logits, unless
+    `keep_logits` leaves the head and the loss as they are.
     """
     if not isinstance(model, nn.Module):
         raise KgenError(f"model is a {type(model).__name__}, but needs to be a torch.nn.Module")
     source = JustInTime() if kernels is None else Folder(Path(kernels))
-    return walk.apply(model, source, Patch(strict, KgenError), training)
+    return walk.apply(model, source, Patch(strict, KgenError), training, keep_logits)

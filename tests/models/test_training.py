@@ -169,6 +169,23 @@ def test_the_trainer_accumulates_batches_of_unequal_lengths(tiny_model, tmp_path
     assert patch.calls["linear_cross_entropy_h64_v96_fp32"] == 4
 
 
+def test_the_trainer_in_mixed_precision_also_evaluates(tiny_model, tmp_path, device):
+    data = [{"input_ids": text, "labels": text} for text in ([5, 9, 4], [7, 11, 3])]
+    flags = {"bf16": True, "gradient_checkpointing": True, "use_cpu": device == "cpu"}
+    options = transformers.TrainingArguments(tmp_path, max_steps=2, report_to=[], **flags)
+
+    def outcome(model):
+        trainer = transformers.Trainer(model, options, train_dataset=data)
+        loss = trainer.train().training_loss
+        trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+        return loss, trainer.predict(data).predictions
+
+    expected, model = outcome(tiny_model(**QWEN)), tiny_model(**QWEN)
+    patch = library.patch(model, training=True, strict=True)
+    torch.testing.assert_close(outcome(model), expected, rtol=0.01, atol=0.05)
+    assert patch.calls["linear_cross_entropy_h64_v96_bf16"] == 2
+
+
 def test_logits_are_there_for_whoever_can_want_them(tiny_model, batch):
     model = tiny_model(**QWEN).train()
     expected = model(**batch)
@@ -181,6 +198,10 @@ def test_logits_are_there_for_whoever_can_want_them(tiny_model, batch):
     with torch.no_grad():
         assert_same(model.eval()(**batch).logits, expected.logits)
     assert len(patch.fallbacks) == 2
+
+    patch.undo()
+    library.patch(model.train(), training=True, keep_logits=True, strict=True)
+    assert_same(model(**batch).to_tuple()[:2], expected[:2])
 
 
 def test_what_changes_after_the_patch_is_obeyed(tiny_model, batch):
@@ -247,9 +268,9 @@ def test_init_writes_the_kernels_of_every_way_to_train(name, tiny_model, batch, 
     assert kgen("render").exit_code == 0
     written = {path.stem for path in Path("generated").glob("*backward*")}
 
-    with library.patch(model, "generated", training=True, strict=True) as wide:
-        with torch.autocast(device, torch.bfloat16):
-            model(**batch)
+    wide = library.patch(model, "generated", training=True, strict=True)
+    with wide, torch.autocast(device, torch.bfloat16):
+        model(**batch)
     with library.patch(model.bfloat16(), "generated", training=True, strict=True) as narrow:
         model(**batch)
         model.gradient_checkpointing_enable()

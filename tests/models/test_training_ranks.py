@@ -31,7 +31,7 @@ def trained(model, call, batch):
         optimizer.zero_grad()
         call(batch, labels=batch).loss.backward()
         optimizer.step()
-    return {n: p.full_tensor() if hasattr(p, "placements") else p for n, p in model.named_parameters()}
+    return [p.full_tensor() if hasattr(p, "placements") else p for p in model.parameters()]
 
 
 for name, wrap, patched_first in (

@@ -28,16 +28,24 @@ loaded = load("model", strict=True)
 assert "generate" in vars(loaded) and torch.equal(loaded.generate(**options), expected)
 other = torch.nn.Linear(2, 3).to(model.device)
 assert "the manifest has no gemm with n = 3" in patch(other).left[""]
+
+ids = options["inputs"]
+expected = torch.autograd.grad(model.train()(ids, labels=ids).loss, model.lm_head.weight)
+with patch(model, strict=True, training=True) as result:
+    got = torch.autograd.grad(model(ids, labels=ids).loss, model.lm_head.weight)
+torch.testing.assert_close(got, expected, rtol=1e-3, atol=2e-5)
+assert result.calls.total() == 2 * 5 + 2, str(result)  # whole layers, a norm and the loss
 """
 
 
 @pytest.fixture
 def project(tiny_model, kgen):
     tiny_model("qwen3").save_pretrained("model")
-    assert kgen("init", "--model", "model").exit_code == kgen("render").exit_code == 0
+    assert kgen("init", "--model", "model", "--training").exit_code == 0
+    assert kgen("render").exit_code == 0
 
 
-def test_it_generates_without_kgen(project, device):
+def test_it_generates_and_trains_without_kgen(project, device):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", PROGRAM, device], check=True, env=environment)
 

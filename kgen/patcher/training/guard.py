@@ -33,7 +33,7 @@ def unwrapped(module: Any) -> Any:
     first, *others = type(module).__bases__
     if first.__name__ != "FSDPModule" or not is_of_fsdp(first):
         return module
-    twin = object.__new__(others[0])
+    twin: Any = object.__new__(others[0])
     object.__setattr__(twin, "__dict__", module.__dict__)
     return twin
 

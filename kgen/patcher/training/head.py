@@ -36,20 +36,20 @@ _scope = _Scope()
 class HeadAndLoss(guard.TrainingSwap):
     """The head is still called, since FSDP2 gathers its weight in a hook."""
 
-    parts = ("lm_head",)
-
     def __init__(self, model: Any, kernels: Kernels, architecture: Architecture) -> None:
         head = guard.unwrapped(model.lm_head)
         if architecture.experts:
             raise UnsupportedError("its loss has a term for its routers")
-        if type(head) is not nn.Linear or head.bias is not None:
+        if type(head) is not nn.Linear or getattr(head, "bias", None) is not None:
             raise UnsupportedError("its head is not a plain linear layer")
         require_stock(head)
         self.watch_over(model, {"": ()})
+        self.parts = ("lm_head",)
         self._architecture, self._shape = architecture, tuple(head.weight.shape)
         self._names = tuple(inspect.signature(type(model).forward).parameters)[1:]
         self._settings, self._kernels = self._after_the_head(model), kernels
-        self._request = request(**plan.loss_kernel(*self._shape[::-1], *self._settings))
+        vocabulary, hidden = self._shape
+        self._request = request(**plan.loss_kernel(hidden, vocabulary, *self._settings))
         self._stock_loss = sys.modules["transformers.loss.loss_utils"].ForCausalLMLoss
         self.kernel_name = modules.name_of(kernels, self._request, head.weight.dtype)
 

@@ -20,8 +20,8 @@ from .modules import GatedMlp, Norm
 
 
 class Walk:
-    def __init__(self, model: nn.Module, kernels: Kernels, patch: Patch) -> None:
-        self._kernels, self._patch = kernels, patch
+    def __init__(self, model: nn.Module, kernels: Kernels, patch: Patch, keep_logits: bool) -> None:
+        self._kernels, self._patch, self._keep_logits = kernels, patch, keep_logits
         self._names = {module: name for name, module in model.named_modules()}
         self._served: set[nn.Module] = set()
 
@@ -34,10 +34,12 @@ class Walk:
                 self._leave(module)
             elif role == "RMSNorm":
                 self._swap(module, partial(Norm, architecture=architecture))
-            elif role == "ForCausalLM":
+            elif role == "ForCausalLM" and not self._keep_logits:
                 self._swap(module, partial(HeadAndLoss, architecture=architecture))
             elif role == "DecoderLayer":
                 self._swap_layer(module, architecture)
+            else:
+                self._leave(module)
 
     def _swap_layer(self, layer: Any, architecture: Architecture) -> None:
         """Its modules keep kernels of their own, for the calls that the whole layer declines."""
