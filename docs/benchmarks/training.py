@@ -38,13 +38,13 @@ def random(*shape, scale=1.0):
     return (torch.randn(shape, device=DEVICE) * scale).bfloat16().requires_grad_()
 
 
-def build(keys):
+def build(keys, dtype):
     import transformers
 
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**keys, use_cache=False)
     with torch.device(DEVICE):
-        return transformers.AutoModelForCausalLM.from_config(config).train()
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).train()
 
 
 def rmsnorm(rows=65_536, width=4096):
@@ -81,7 +81,7 @@ def llama(keys=LLAMA_1B, shape=(4, 2048)):
     from liger_kernel.transformers import apply_liger_kernel_to_llama, liger_rotary_pos_emb
     from transformers.models.llama import modeling_llama
 
-    plain = build(keys)
+    plain = build(keys, torch.bfloat16)
     ours, theirs = copy.deepcopy(plain), copy.deepcopy(plain)
     kgen.patch(ours, training=True, strict=True)
     with mock.patch.dict(vars(modeling_llama)):  # or it would change the other two as well
@@ -108,7 +108,7 @@ def curves(autocast, steps=200, shape=(8, 256)):
         ids = text.unfold(0, shape[1], 1)[starts.to(DEVICE)]
         return model(ids, labels=ids).loss
 
-    compare_curves("A small Qwen3", build(SMALL_QWEN), loss_of, autocast, steps)
+    compare_curves("A small Qwen3", build(SMALL_QWEN, torch.float32), loss_of, autocast, steps)
 
 
 FIGURES = {

@@ -12,6 +12,7 @@ NORM = {"family": "rmsnorm", "hidden_size": 2048}
 FUSED = NORM | {"family": "fused_add_rmsnorm", "residual": "return"}
 ROPE = {"family": "rope", "heads": 4, "kv_heads": 2, "head_dim": 16, "qk_norm": "head"}
 LOSS = {"family": "linear_cross_entropy", "hidden_size": 8, "vocab_size": 700, "reduction": "none"}
+GEMM = {"family": "gemm", "n": 48, "k": 40, "epilogue": "silu_mul", "prologue": "rmsnorm"}
 STORE = "            tl.store(grad_x_ptr + at, grad_x, mask)\n"
 
 # Each is a file, its edit, and the check that finds it.
@@ -57,6 +58,16 @@ FAULTS = {
             "grad * scale, mask)\n    tl.store(logits_ptr + at, grad, mask)\n",
         ),
         "nothing saved or incoming is overwritten",
+    ),
+    "the slope of a sigmoid for that of SiLU": (
+        GEMM,
+        ("1 + x * (1 - share)", "1 - share"),
+        "normal",
+    ),
+    "a weight's gradient from rows without their norm": (
+        GEMM,
+        ("multiplicand = _multiplicand(A, norm_weight)", "multiplicand = A.view(-1, K.value)"),
+        "only of B",
     ),
     "the forward turn": (ROPE, ("partner, -partner", "-partner, partner"), "normal"),
 }
