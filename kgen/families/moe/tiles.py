@@ -118,7 +118,7 @@ class GroupedStage(_Projection, Stage[GroupedTile]):
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[GroupedTile]:
         block_m = self._heights[bucket]
-        shapes = [(64, 128, 4), (128, 64, 4), (128, 128, 4), (32, 256, 4)]
+        shapes = [(64, 128, 4), (128, 64, 4), (128, 128, 4), (32, 256, 4), (32, 128, 4)]
         if block_m == 128:
             shapes = [(128, 64, 4), (128, 64, 8), (256, 64, 8)]
         if self._parameters.packing:
