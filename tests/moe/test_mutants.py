@@ -38,7 +38,7 @@ SLOW_MUTANTS = {
     "a NaN has no rank": Mutant(
         PLAIN,
         {"keys = tl.where(exists, ": "keys = tl.where(exists & (logits == logits), "},
-        "NaN in some tokens' logits",
+        "NaN in all logits",
     ),
     "a softmax without its maximum": Mutant(
         PLAIN, {"logits - tl.max(logits, axis=1, keep_dims=True)": "logits"}, "far below zero"

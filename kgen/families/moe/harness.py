@@ -61,6 +61,7 @@ _ROUTINGS: Mapping[str, Values] = {
     "logits far below zero": kinds.normal(mean=-200.0, scale=3.0),
     "logits of minus infinity": _one_allowed,
     "NaN in some tokens' logits": _spoiled,
+    "NaN in all logits": kinds.constant(math.nan),  # a single token needs experts even then
 }
 
 
