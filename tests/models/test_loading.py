@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import kgen as library
+from kgen.patcher.architectures import ARCHITECTURES
 from kgen.patcher.checkpoints import formats, scheme
 from kgen.patcher.checkpoints.errors import CheckpointError
 from kgen.patcher.quantized.modules import PackedLinear, PackedWeight
@@ -162,6 +163,12 @@ def test_a_plain_model_in_shards_is_patched_and_saves(model_type, tiny_model, tm
     model.save_pretrained(tmp_path / "b")
     assert_equals_its_twin(library.load(tmp_path / "b", patched=False), tmp_path / "a")
     assert library.load(tmp_path / "b", dtype=torch.bfloat16, patched=False).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("model_type", [n for n in ARCHITECTURES if n != "qwen2_5_vl_text"])
+def test_each_architecture_loads_as_in_transformers(model_type, tiny_model, tmp_path):
+    tiny_model(model_type, torch.bfloat16).save_pretrained(tmp_path)
+    assert_equals_its_twin(library.load(tmp_path, patched=False), tmp_path)
 
 
 @pytest.mark.slow
