@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from . import guard, mixture, plan, shards
+from . import guard, linears, mixture, plan, shards
 from .architectures import Architecture, identify
 from .guard import UnsupportedError
 
@@ -27,7 +27,7 @@ class Branch(NamedTuple):
     opening: list[Any]  # the projections of its input
     closing: Any
     norm_after: list[torch.Tensor]
-    opening_operands: list[Any]  # a GEMM's weights on this GPU, and then any biases
+    opening_operands: list[list[Any]]  # of each launch: its weights on this GPU, and any biases
     closing_operands: list[Any]
 
 
@@ -47,7 +47,8 @@ def activation_of(module: nn.Module) -> str | None:
     return _ACTIVATIONS.get(f"{type(module).__module__}.{type(module).__name__}")
 
 
-def find(layer: Any, architecture: Architecture) -> Parts:
+def find(layer: Any, architecture: Architecture, apart: Sequence[str]) -> Parts:
+    """`apart` is as in `plan.Layer`."""
     modules = layer._modules
     attention, mlp = modules["self_attn"]._modules, modules["mlp"]._modules
     experts = mixture.find(modules["mlp"]) if architecture.experts and "experts" in mlp else None
@@ -63,37 +64,26 @@ def find(layer: Any, architecture: Architecture) -> Parts:
     gate_up, down = (
         ([mlp[n] for n in architecture.gate_up], mlp["down_proj"]) if mlp else ([], None)
     )
+    packed: list[torch.Tensor] = []
     branches = []
-    for before, opening, closing, after in (
-        (norms[0], qkv, attention["o_proj"], norms[1]),
-        (norms[2], gate_up, down, norms[3]),
+    for stack, before, opening, closing, after in (
+        ("qkv", norms[0], qkv, attention["o_proj"], norms[1]),
+        ("gate_up", norms[2], gate_up, down, norms[3]),
     ):
-        operands = (
-            (_operands(opening, tensors), _operands([closing], tensors)) if opening else ([], [])
-        )
-        branches.append(Branch(before, opening, closing, after, *operands))
-    plain, packed = ([], []) if experts is None else (experts.plain, experts.packed)
-    return Parts(layer, branches[0], branches[1], head_norms, experts, tensors + plain, packed)
-
-
-def _operands(linears: list[Any], seen: list[torch.Tensor]) -> list[Any]:
-    """It adds them to `seen`."""
-    operands = []
-    for name in ("weight", "bias"):
-        if (first := guard.parameter(linears[0], name)) is not None:
-            group = [first, *[guard.parameter(linear, name) for linear in linears[1:]]]
-            if shards.is_sharded(first):
-                group = [shards.local(tensor) for tensor in group]
-            seen += group
-            operands.append(group[0] if len(group) == 1 else group)
-    return operands
+        launches = [[each] for each in opening] if stack in apart or not opening else [opening]
+        first = [linears.operands(each, tensors, packed) for each in launches]
+        last = linears.operands([closing], tensors, packed) if opening else []
+        branches.append(Branch(before, opening, closing, after, first, last))
+    if experts is not None:
+        tensors, packed = tensors + experts.plain, packed + experts.packed
+    return Parts(layer, branches[0], branches[1], head_norms, experts, tensors, packed)
 
 
 def expected_modules(layer: Any, architecture: Architecture) -> dict[str, Sequence[str]]:
     """With the settings to watch. The layer must have these, and no others."""
     head_norms = ("self_attn.q_norm", "self_attn.k_norm") if architecture.head_norms else ()
     norms = [*filter(None, architecture.norms), *head_norms]
-    linears = [f"self_attn.{name}" for name in (*architecture.qkv, "o_proj")]
+    projections = [f"self_attn.{name}" for name in (*architecture.qkv, "o_proj")]
     roles = {"self_attn": "Attention", **dict.fromkeys(norms, "RMSNorm")}
     sparse: dict[str, Sequence[str]] = {}
     if mixture.is_sparse(layer.mlp):
@@ -101,18 +91,18 @@ def expected_modules(layer: Any, architecture: Architecture) -> dict[str, Sequen
         sparse = {f"mlp.{path}".removesuffix("."): names for path, names in within.items()}
     activations = []
     if mlp := _dense_mlp(layer, architecture):
-        linears += [f"{mlp}.{name}" for name in (*architecture.gate_up, "down_proj")]
+        projections += [f"{mlp}.{name}" for name in (*architecture.gate_up, "down_proj")]
         roles[mlp], activations = "MLP", [f"{mlp}.{architecture.activation}"]
-    kinds = dict.fromkeys(linears, nn.Linear) | dict.fromkeys(architecture.dropouts, nn.Dropout)
     found = dict(layer.named_modules())
     if (
-        found.keys() != {"", *activations, *roles, *kinds, *sparse}
+        found.keys() != {"", *activations, *roles, *projections, *architecture.dropouts, *sparse}
         or any(identify(found[path]) != (architecture, role) for path, role in roles.items())
-        or any(type(found[path]) is not kind for path, kind in kinds.items())
+        or not all(linears.is_linear(found[path]) for path in projections)
+        or any(type(found[path]) is not nn.Dropout for path in architecture.dropouts)
     ):
         raise UnsupportedError(f"its modules are not just those of {type(layer).__name__}")
     return {
-        **dict.fromkeys(found, ()),
+        **{path: linears.settings(module) for path, module in found.items()},
         **sparse,
         "": ["residual_multiplier"] * architecture.multipliers,
         "self_attn": [name for name in _ATTENTION_SETTINGS if hasattr(layer.self_attn, name)],
@@ -140,15 +130,15 @@ def measure(parts: Parts, architecture: Architecture) -> plan.Layer:
     if len(epsilons) > 1 or activation is None:
         raise UnsupportedError("its norms differ in eps, or no kernel has its activation")
     head_dim, config = layer.self_attn.head_dim, layer.self_attn.config
-    hidden, queries = attention.closing.weight.shape
-    keys = (sum(linear.weight.shape[0] for linear in attention.opening) - queries) // 2
+    hidden, queries = linears.shape(attention.closing)
+    keys = (sum(linears.shape(linear)[0] for linear in attention.opening) - queries) // 2
     share = (
         config.rope_parameters.get("partial_rotary_factor", 1) if architecture.partial_rope else 1
     )
     return plan.Layer(
         architecture=architecture,
         hidden=hidden,
-        intermediate=mlp.closing.weight.shape[1] if mlp.opening else 0,
+        intermediate=linears.shape(mlp.closing)[1] if mlp.opening else 0,
         heads=queries // head_dim,
         kv_heads=keys // head_dim,
         head_dim=head_dim,
@@ -161,7 +151,18 @@ def measure(parts: Parts, architecture: Architecture) -> plan.Layer:
         residual_multiplier=layer.residual_multiplier if architecture.multipliers else 1.0,
         ranks=shards.ranks(attention.closing),
         experts=experts,
+        packed={
+            name: linears.weights(stack)
+            for name, stack in _stacks(parts).items()
+            if any(map(linears.packing, stack))
+        },
     )
+
+
+def _stacks(parts: Parts) -> dict[str, list[Any]]:
+    attention, mlp = parts.attention, parts.mlp
+    stacks = {"qkv": attention.opening, "o": [attention.closing]}
+    return stacks | ({"gate_up": mlp.opening, "down": [mlp.closing]} if mlp.opening else {})
 
 
 def require_styles(parts: Parts, sizes: plan.Layer) -> None:
@@ -172,16 +173,14 @@ def require_styles(parts: Parts, sizes: plan.Layer) -> None:
 
 
 def require_shapes(parts: Parts, sizes: plan.Layer) -> None:
-    attention, mlp = parts.attention, parts.mlp
-    stacks = [attention.opening, [attention.closing]]
-    stacks += [mlp.opening, [mlp.closing]] if mlp.opening else []
-    for linears, entry in zip(stacks, sizes.block_kernels().values(), strict=False):
-        shapes = [shards.local(linear.weight).shape for linear in linears]
-        has_bias = sizes.mlp_bias if linears is mlp.opening else linears[0].bias is not None
+    stacks, entries = _stacks(parts), sizes.dense_kernels().values()
+    for (name, stack), entry in zip(stacks.items(), entries, strict=False):
+        shapes = [linears.local_shape(linear) for linear in stack]
+        has_bias = sizes.mlp_bias if name == "gate_up" else stack[0].bias is not None
         if (
             (sum(shape[0] for shape in shapes), {shape[1:] for shape in shapes})
             != (entry["n"], {(entry["k"],)})
             or len(set(shapes[-2:])) > 1
-            or any((linear.bias is not None) != has_bias for linear in linears)
+            or any((linear.bias is not None) != has_bias for linear in stack)
         ):
             raise UnsupportedError("its projections do not fit together in size or in biases")

@@ -11,6 +11,7 @@ from .anatomy import Branch, Parts
 from .architectures import Architecture
 from .guard import UnsupportedError
 from .kernels import Kernels, KernelSet, Launch
+from .quantized.stacking import apart
 
 _OLDEST_TRANSFORMERS = (5, 17)  # the descriptions are tested from this release on
 _ROPE_FUNCTIONS = ("apply_rotary_pos_emb", "rotate_half")
@@ -27,11 +28,12 @@ class Block:
         settings = anatomy.expected_modules(layer, architecture)
         guard.require_stock(*layer.modules())
         self._functions = guard.Functions(self.modeling, _ROPE_FUNCTIONS)
-        parts = anatomy.find(layer, architecture)
+        parts = anatomy.find(layer, architecture, apart=("qkv", "gate_up"))
         self.sizes = anatomy.measure(parts, architecture)
         self.watch = guard.Watch(layer, settings, shards.WRAPPERS if self.sizes.ranks > 1 else ())
         anatomy.require_shapes(parts, self.sizes)
-        guard.require_plain(parts.tensors)
+        guard.require_plain([*parts.tensors, *parts.packed])
+        self._apart = self.sizes.apart
         if self.sizes.ranks > 1:
             anatomy.require_styles(parts, self.sizes)
         self.kernels = KernelSet(kernels, self.sizes.block_kernels(), parts.tensors[0].dtype)
@@ -40,7 +42,7 @@ class Block:
         """Or why it cannot stand in for this layer now, on activations like `x`."""
         if reason := self.watch.change(layer) or self._functions.change():
             return reason
-        parts = anatomy.find(layer, self.architecture)
+        parts = anatomy.find(layer, self.architecture, self._apart)
         if reason := guard.tensors(x, *parts.tensors, *parts.packed) or guard.dtypes(x):
             return reason
         dtype, attention = x.dtype, layer.self_attn
@@ -62,27 +64,43 @@ class Block:
         self, launch: Launch, parts: Parts, x: torch.Tensor, attend: Callable[[Any], torch.Tensor]
     ) -> torch.Tensor:
         attention, mlp = parts.attention, parts.mlp
-        qkv = launch("qkv", x, *attention.opening_operands, *attention.norm_before)
+        qkv = self._open(launch, "qkv", attention, x, attention.norm_before)
         if self.sizes.gathers_qkv:
             qkv = shards.gathered(qkv, attention.opening)
         x = self._close(launch, "o", attention, attend(qkv), x)
         if parts.experts is not None:
             normalized, shared = launch("mlp_norm", x, *mlp.norm_before), []
             if mlp.opening:
-                gated = launch("shared_gate_up", normalized, *mlp.opening_operands)
+                gate_up = self._open(launch, "shared_gate_up", mlp, normalized, [])
+                gated = self._gated(parts.layer.mlp.shared_expert, gate_up)
                 shared = [launch("shared_down", gated, *mlp.closing_operands)]
             return parts.experts.run(launch, normalized, *shared, x)
 
-        gated = launch("gate_up", x, *mlp.opening_operands, *mlp.norm_before)
+        gate_up = self._open(launch, "gate_up", mlp, x, mlp.norm_before)
         if self.sizes.gathers_gate_up:
-            gate, up = shards.gathered(gated, mlp.opening).chunk(2, dim=-1)
-            gated = getattr(parts.layer.mlp, self.architecture.activation)(gate) * up
-        return self._close(launch, "down", mlp, gated, x)
+            gate_up = shards.gathered(gate_up, mlp.opening)
+        return self._close(launch, "down", mlp, self._gated(parts.layer.mlp, gate_up), x)
 
     def query_scales(self, layer: Any, position_ids: torch.Tensor) -> torch.Tensor:
         """As `[batch, 1, tokens, 1]`."""
         config = layer.self_attn.config
         return attending.query_scales(self.architecture, self.modeling, config, position_ids)
+
+    def _open(
+        self, launch: Launch, role: str, branch: Branch, x: torch.Tensor, norm: list[torch.Tensor]
+    ) -> torch.Tensor:
+        if role.removeprefix("shared_") not in self._apart:
+            return launch(role, x, *branch.opening_operands[0], *norm)
+        launches = enumerate(branch.opening_operands)
+        return torch.cat([launch(apart(role, i), x, *each, *norm) for i, each in launches], -1)
+
+    def _gated(self, mlp: Any, gate_up: torch.Tensor) -> torch.Tensor:
+        """Unless its kernel has done that."""
+        if not (self.sizes.gathers_gate_up or "gate_up" in self._apart):
+            return gate_up
+        gate, up = gate_up.chunk(2, dim=-1)
+        gated: torch.Tensor = getattr(mlp, self.architecture.activation)(gate) * up
+        return gated
 
     def _close(
         self, launch: Launch, role: str, branch: Branch, inner: torch.Tensor, x: torch.Tensor

@@ -74,17 +74,17 @@ class KernelSet:
     """Kernels that work together in one dtype, by their roles."""
 
     def __init__(self, kernels: Kernels, entries: Mapping[str, Any], dtype: torch.dtype) -> None:
-        self._kernels, self._entries, self._dtype = kernels, entries, dtype
+        self._kernels, self._entries, self.dtype = kernels, entries, dtype
         self._requests = tuple((role, request(**entry)) for role, entry in entries.items())
         self._usual = {role: kernels.require(each, dtype=dtype) for role, each in self._requests}
         self.names = ", ".join(dict.fromkeys(found.name for found in self._usual.values()))
 
     def joined(self, entries: Mapping[str, Any]) -> "KernelSet":
-        return KernelSet(self._kernels, {**self._entries, **entries}, self._dtype)
+        return KernelSet(self._kernels, {**self._entries, **entries}, self.dtype)
 
     def found(self, dtype: torch.dtype) -> dict[str, Found] | str:
         """All of them, or why one is missing."""
-        if dtype == self._dtype:
+        if dtype == self.dtype:
             return self._usual
         found = {}
         for role, wanted in self._requests:

@@ -11,6 +11,7 @@ from .anatomy import activation_of
 from .architectures import identify
 from .kernels import Kernels
 from .layers import Norm
+from .linears import settings
 from .report import Patch
 from .sparse_mlp import SparseMlp
 from .stack import Stack
@@ -41,8 +42,8 @@ class _Stacked(Swap):
         guard.require_stock(module)
         self._names = tuple(names)
         self._stack = Stack(self._linears(module), kernels, **parameters)
-        self.kernel_name = self._stack.kernel.name
-        self.watch = guard.Watch(module, dict.fromkeys(("", *self.parts), ()))
+        self.kernel_name, paths = self._stack.kernel.name, ("", *self.parts)
+        self.watch = guard.Watch(module, {p: settings(module.get_submodule(p)) for p in paths})
 
     def _linears(self, module: Any) -> list[Any]:
         return [getattr(module, name) for name in self._names]
@@ -90,7 +91,7 @@ class SharedInput(_Stacked):
         result = self._stack.run(patch, linears, x)
         if isinstance(result, Declined):
             return result
-        widths = [linear.weight.shape[0] for linear in linears]
+        widths = self._stack.widths
         _scope.input, _scope.results = x, tuple(zip(linears, result.split(widths, -1), strict=True))
         try:
             return type(module).forward(module, *arguments, **keywords)

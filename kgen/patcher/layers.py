@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import guard
+from . import guard, linears
 from .architectures import Architecture
 from .kernels import Kernels, request
 from .report import Patch
@@ -15,8 +15,9 @@ from .swap import Declined, Swap
 
 
 class Linear(Swap):
-    def __init__(self, module: nn.Linear, kernels: Kernels) -> None:
-        self._stack, self.watch = Stack([module], kernels), guard.Watch(module, {"": ()})
+    def __init__(self, module: nn.Module, kernels: Kernels) -> None:
+        self._stack = Stack([module], kernels)
+        self.watch = guard.Watch(module, {"": linears.settings(module)})
         self.kernel_name = self._stack.kernel.name
 
     def attempt(self, patch: Patch, module: Any, /, input: Any) -> Any:

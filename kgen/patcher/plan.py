@@ -1,9 +1,11 @@
 """The kernels of a decoder, from its sizes. `kgen init` writes what `patch` will ask for."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .architectures import Architecture
+from .quantized import stacking
 from .quantized.packing import Packing
 
 Entry = dict[str, Any]  # as in a manifest, but for its dtype
@@ -59,6 +61,8 @@ class Layer:
     residual_multiplier: float = 1.0
     ranks: int = 1
     experts: Experts | None = None
+    # Of qkv, o, gate_up and down, those that have a packed weight.
+    packed: Mapping[str, stacking.Weights] = field(default_factory=dict)
 
     @property
     def gathers_qkv(self) -> bool:
@@ -78,6 +82,35 @@ class Layer:
 
     def block_kernels(self) -> dict[str, Entry]:
         """All of a layer but its attention."""
+        kernels: dict[str, Entry] = {}
+        for role, entry in self.dense_kernels().items():
+            stack = role.removeprefix("shared_")
+            if stack in self.packed:
+                kernels |= self.packed[stack].entries(role, entry, self.rows(stack))
+            else:
+                kernels[role] = entry
+        return kernels
+
+    def rows(self, stack: str) -> tuple[int, ...]:
+        """Of each whole weight in qkv, o, gate_up or down."""
+        if stack == "qkv":
+            rows = [self.heads * self.head_dim, *[self.kv_heads * self.head_dim] * 2]
+        else:
+            rows = [self.intermediate] * 2 if stack == "gate_up" else [self.hidden]
+        is_one = stack in ("qkv", "gate_up") and len(getattr(self.architecture, stack)) == 1
+        return (sum(rows),) if is_one else tuple(rows)
+
+    @property
+    def apart(self) -> tuple[str, ...]:
+        """Of qkv and gate_up, those whose projections each take a launch of their own."""
+        return tuple(
+            stack
+            for stack, weights in self.packed.items()
+            if not weights.share_a_launch(self.rows(stack), gated=stack == "gate_up")
+        )
+
+    def dense_kernels(self) -> dict[str, Entry]:
+        """`block_kernels`, were no projection packed."""
         norms, heads, kv_heads = self.architecture.norms, *self.local_heads
         qkv = (heads + 2 * kv_heads) * self.head_dim // (self.ranks if self.gathers_qkv else 1)
         queries, inner = self.heads * self.head_dim // self.ranks, self.intermediate // self.ranks
@@ -113,14 +146,15 @@ class Layer:
             entry |= {"qk_norm": scope, "eps": self.eps, **self._offset}
         return entry
 
-    def step_kernels(self, vocabulary: int) -> dict[str, Entry]:
+    def step_kernels(self, vocabulary: int, head: Packing | None = None) -> dict[str, Entry]:
         """What `generate` adds to the layers' own."""
+        dense_head = self._opening(-(-vocabulary // self.ranks), bias=False, norm="norm")
         attention = self.rope_kernel() | {"family": "decode_attention", "append": True}
         scales = {"query_scales": True} if self.architecture.query_scales else {}
         return {
             "rope": self.rope_kernel(),
             "attention": attention | scales | {"early_loads": True},
-            "head": self._opening(-(-vocabulary // self.ranks), bias=False, norm="norm"),
+            "head": stacking.packed(dense_head, head),
             "sampling": {"family": "sampling", "vocab_size": vocabulary},
         }
 

@@ -21,7 +21,8 @@ def local(tensor: Any) -> Any:
 
 
 def ranks(linear: Any) -> int:
-    return int(linear.weight.device_mesh.size()) if is_sharded(linear.weight) else 1
+    weight = getattr(linear, "weight", None)  # a packed one has none, and is never sharded
+    return int(linear.weight.device_mesh.size()) if is_sharded(weight) else 1
 
 
 def require_style(linear: Any, count: int, by_columns: bool, is_whole: bool) -> None:

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from . import guard, language, layers, other_norms, pairformer
+from . import guard, language, layers, linears, other_norms, pairformer
 from .generation import generate
 from .kernels import Kernels, Source
 from .pairformer import layer as pairformer_layer
@@ -33,7 +33,7 @@ def apply(
 def _swap_modules(model: nn.Module, kernels: Kernels, patch: Patch) -> None:
     # A protein model's linear layers are small and mostly float32, where cuBLAS is the better bet.
     # So they come last, once it is known whether this is one.
-    modules = sorted(model.named_modules(), key=lambda pair: type(pair[1]) is nn.Linear)
+    modules = sorted(model.named_modules(), key=lambda pair: linears.is_linear(pair[1]))
     served, swaps, with_linears = set[nn.Module](), dict[nn.Module, Swap](), True
     for name, module in modules:
         if generate.generates(module):
@@ -74,7 +74,7 @@ def _swap_pairformer_layers(model: nn.Module, swaps: dict[nn.Module, Swap], patc
 def _swap_for(module: nn.Module, kernels: Kernels, with_linears: bool) -> Swap | None:
     if type(module) is nn.LayerNorm:
         return layers.LayerNorm(module, kernels)
-    if type(module) is nn.Linear:
+    if linears.is_linear(module):
         return layers.Linear(module, kernels) if with_linears else None
     if swap := language.swap_for(module, kernels):
         return swap

@@ -6,9 +6,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
-from .. import guard, shards
+from .. import guard, linears, shards
 from ..anatomy import Parts
 from ..architectures import ARCHITECTURES, MULTIMODAL, Architecture, identify
 from ..block import Block
@@ -33,6 +32,7 @@ class Inspected(NamedTuple):
     model: Any
     backbone: Any
     layers: list[Parts]
+    head: list[torch.Tensor]  # its GEMM's operands
     weights: list[torch.Tensor]  # all that a step reads of it, the last norm's first
     attentions: list[Attention]
     multipliers: tuple[float, float, float | None]  # the embedding's, the logits' divisor and cap
@@ -63,17 +63,14 @@ class Decoder:
             raise UnsupportedError("its layers are not its architecture's own")
         self._blocks = [Block(layer, self.architecture, kernels) for layer in layers]
         self.sizes = self._blocks[0].sizes
-        # Dense layers may lie among sparse ones, and their MLPs' kernels have other roles.
-        kinds = {block.sizes.experts is None: block.sizes for block in self._blocks}
-        mlp: dict[str, Any] = {"intermediate": 0, "experts": None}
-        if any(block.sizes not in kinds.values() for block in self._blocks) or any(
-            replace(each, **mlp) != replace(self.sizes, **mlp) for each in kinds.values()
-        ):
+        # Dense layers may lie among sparse ones, and each may have its weights packed its own way.
+        varying: dict[str, Any] = {"intermediate": 0, "experts": None, "packed": {}}
+        if any(replace(b.sizes, **varying) != replace(self.sizes, **varying) for b in self._blocks):
             raise UnsupportedError("its layers differ in size")
         if (
             identify(backbone.norm) != (self.architecture, "RMSNorm")
             or getattr(backbone.norm, self.architecture.eps_name) != self.sizes.eps
-            or type(head) is not nn.Linear
+            or not linears.is_linear(head)
             or head.bias is not None
         ):
             raise UnsupportedError("its last norm or its head is not its architecture's own")
@@ -85,16 +82,19 @@ class Decoder:
         paths += [f"{self._path}.layers.{index}" for index in range(len(layers))]
         settings: dict[str, Sequence[str]] = dict.fromkeys(paths, ())
         settings[f"{self._path}.norm"] = (self.architecture.eps_name,)
+        settings["lm_head"] = linears.settings(head)
         self._wrappers = shards.WRAPPERS if self.sizes.ranks > 1 else ()
         self._watch: guard.Watch = guard.Watch(model, settings, self._wrappers)
         if shards.ranks(head) > 1:
             shards.require_style(head, self.sizes.ranks, by_columns=True, is_whole=True)
 
-        entries = self.sizes.step_kernels(head.weight.shape[0])
-        entries["head"]["n"] = len(shards.local(head.weight))  # a last shard may be shorter
-        for each in kinds.values():
-            entries |= each.block_kernels()
-        self.kernels: KernelSet = self._blocks[0].kernels.joined(entries)
+        entries = self.sizes.step_kernels(linears.shape(head)[0], linears.packing(head))
+        entries["head"]["n"] = linears.local_shape(head)[0]  # a last shard may be shorter
+        sizes = [block.sizes for block in self._blocks]
+        self._kinds = [sizes.index(each) for each in sizes]  # the first layer that is alike
+        for kind in dict.fromkeys(self._kinds):
+            entries |= {f"{kind}: {role}": e for role, e in sizes[kind].block_kernels().items()}
+        self.kernels = KernelSet(kernels, entries, self._blocks[0].kernels.dtype)
 
     def backbone(self, model: Any) -> Any:
         return model.get_submodule(self._path)
@@ -115,19 +115,20 @@ class Decoder:
             config, "is_causal", True
         ):
             return "its attention is not causal"
-        ends = [shards.local(m.weight) for m in (model.lm_head, backbone.embed_tokens)]
-        if reason := guard.tensors(norm, *ends):
+        ends, packed = [shards.local(backbone.embed_tokens.weight)], list[torch.Tensor]()
+        head = linears.operands([model.lm_head], ends, packed)
+        if reason := guard.tensors(norm, *ends, *packed):
             return reason
         if any(weight.dtype != norm.dtype for weight in ends):
             return "its weights differ in dtype"
-        found, weights = [], [norm, *ends, *backbone.embed_tokens.buffers()]
+        found, weights = [], [norm, *ends, *packed, *backbone.embed_tokens.buffers()]
         for block, layer in zip(self._blocks, layers, strict=True):
             if isinstance(parts := block.inspect(layer, norm), str):
                 return parts
             found.append(parts)
             weights += parts.tensors + parts.packed
         return Inspected(
-            model, backbone, found, weights, self._attentions(model), self._multipliers(model)
+            model, backbone, found, head, weights, self._attentions(model), self._multipliers(model)
         )
 
     def _attentions(self, model: Any) -> list[Attention]:
@@ -164,16 +165,21 @@ class Decoder:
         if (factor := seen.multipliers[0]) != 1:
             x = x * factor
         for index, (block, parts) in enumerate(zip(self._blocks, seen.layers, strict=True)):
-            x = block.run(launch, parts, x, partial(attend, index, parts, seen.attentions[index]))
+            own = partial(_launch_of_kind, launch, self._kinds[index])
+            x = block.run(own, parts, x, partial(attend, index, parts, seen.attentions[index]))
         return x
 
     def logits(self, launch: Launch, seen: Inspected, x: torch.Tensor) -> torch.Tensor:
         head, (_, divisor, cap) = seen.model.lm_head, seen.multipliers
-        logits = launch("head", x, shards.local(head.weight), seen.norm_weight)
+        logits = launch("head", x, *seen.head, seen.norm_weight)
         if shards.ranks(head) > 1:
             logits = shards.gathered(logits, [head])
         logits = logits if divisor == 1 else logits / divisor
         return logits if cap is None else torch.tanh(logits / cap) * cap
+
+
+def _launch_of_kind(launch: Launch, kind: int, role: str, /, *arguments: Any) -> torch.Tensor:
+    return launch(f"{kind}: {role}", *arguments)
 
 
 def _recognize(model: Any) -> tuple[Architecture, str]:

@@ -1,0 +1,63 @@
+"""Random packed weights in the place of a model's own, for timing it without a checkpoint."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from kgen.patcher.quantized.experts import PackedExperts
+from kgen.patcher.quantized.modules import PackedLinear, PackedWeight
+from kgen.patcher.quantized.packing import Packing
+
+PackingOf = Callable[[str], Packing | None]  # from a module's name
+
+
+def materialize(model: Any, packing_of: PackingOf, device: torch.device) -> None:
+    """Give a model of transformers that is on "meta" random weights, none of them ever unpacked."""
+    pack_linears(model, packing_of, device)
+    pack_experts(model, packing_of, device)
+    for module in model.modules():
+        if not isinstance(module, PackedWeight):
+            module.to_empty(device=device, recurse=False)
+        elif isinstance(module, PackedLinear) and module.bias is not None:
+            module.bias = nn.Parameter(torch.zeros_like(module.bias, device=device))
+    model.init_weights()
+
+
+def pack_linears(model: nn.Module, packing_of: PackingOf, device: torch.device) -> None:
+    for name, linear in list(model.named_modules()):
+        if type(linear) is nn.Linear and (packing := packing_of(name)):
+            weight = _tensors(linear.weight, packing, device)
+            packed = PackedLinear(packing, *weight, linear.weight.dtype, bias=linear.bias)
+            model.set_submodule(name, packed)
+
+
+def pack_experts(model: nn.Module, packing_of: PackingOf, device: torch.device) -> None:
+    for name, experts in list(model.named_modules()):
+        if name.endswith(".experts") and (packing := packing_of(f"{name}.0.down_proj")):
+            stacks = (
+                PackedWeight(packing, *_tensors(each, packing, device), each.dtype)
+                for each in (experts.gate_up_proj, experts.down_proj)
+            )
+            model.set_submodule(name, PackedExperts(experts, *stacks))
+
+
+def _tensors(
+    like: torch.Tensor, packing: Packing, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+    """A product is about as large as its input. Weights of one width share their order."""
+    *stack, n, k = like.shape
+    scales = (torch.rand(*stack, *packing.scales_shape(n, k), device=device) + 0.5) * k**-0.5
+    if not packing.is_integer:
+        return torch.randn(like.shape, device=device).to(torch.float8_e4m3fn), scales, None, None
+    middle, width = 2 ** (packing.bits - 1), k * packing.bits // 32
+    words = torch.randint(-(2**31), 2**31, (*stack, n, width), dtype=torch.int32, device=device)
+    zeros = torch.randint_like(scales, middle - 2, middle + 2, dtype=like.dtype)
+    order = torch.randperm(k, generator=torch.Generator().manual_seed(0)).to(device, torch.int32)
+    return (
+        words,
+        (scales / middle).to(like.dtype),
+        zeros if packing.zero_points else None,
+        order if packing.act_order else None,
+    )

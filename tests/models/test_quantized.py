@@ -1,0 +1,143 @@
+"""`kgen.patch` and `kgen init` on models whose linear layers are packed."""
+
+import copy
+
+import pytest
+import torch
+
+import kgen as library
+from kgen.models import random_packing
+from kgen.patcher.quantized.modules import PackedLinear
+from kgen.patcher.quantized.packing import Packing
+
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.usefixtures("no_gradients")
+
+SIZES = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
+INT4 = Packing("int4", 32)
+GPTQ = Packing("int4", 32, zero_points=True, act_order=True)
+BLOCKS = Packing("fp8", 128, 128, fp8_activations=True)
+
+
+def but_the_head(packing):
+    return lambda name: None if name.endswith(("lm_head", "gate")) else packing
+
+
+@pytest.fixture
+def twins(tiny_model):
+    """A model with packed weights, and one with the same weights dequantized."""
+
+    def build(packing_of, model_type="llama", change=lambda model: None, **options):
+        model = tiny_model(model_type, torch.float16, **SIZES | options)
+        twin = copy.deepcopy(model)
+        random_packing.pack_linears(model, packing_of, twin.device)
+        change(model)
+        for name, module in model.named_modules():
+            if type(module) is PackedLinear:
+                twin.get_submodule(name).weight.data = module.dequantized()
+        return model, twin
+
+    return build
+
+
+def logits(model, tokens=3):
+    return model(torch.arange(1, tokens + 1, device=model.device)[None]).logits
+
+
+def generated(model):
+    options = {"max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True}
+    return model.generate(torch.tensor([[5, 9, 2]], device=model.device), **options).logits
+
+
+def assert_close(got, expected):
+    torch.testing.assert_close(got, expected, rtol=1e-2, atol=1e-2)
+
+
+def packed_calls(patch):
+    return sum(count for name, count in patch.calls.items() if name.startswith("quantized_gemm"))
+
+
+def reorder(*paths):
+    def change(model):
+        for linear in map(model.model.layers[0].get_submodule, paths):
+            linear.load_state_dict(linear.state_dict() | {"order": linear.order.flip(0)})
+
+    return change
+
+
+def mixed(name):
+    if name == "model.layers.0.self_attn.k_proj":
+        return None
+    return Packing("int8", 0) if name.startswith("model.layers.1") else INT4
+
+
+# With the launches of packed GEMMs in one step.
+MODELS = {
+    "one order for each input": ({"packing_of": but_the_head(GPTQ), "model_type": "qwen2"}, 4),
+    "an order for each projection": (
+        {"packing_of": but_the_head(GPTQ), "change": reorder("self_attn.v_proj", "mlp.up_proj")},
+        7,
+    ),
+    "keys that end within a block": ({"packing_of": but_the_head(BLOCKS)}, 6),
+    "a fused gate that ends within a block": (
+        {"packing_of": but_the_head(BLOCKS), "model_type": "phi3", "intermediate_size": 96},
+        4,
+    ),
+    "layers that differ, and a packed head": ({"packing_of": mixed, "num_hidden_layers": 2}, 10),
+    "a shared expert": (
+        {"packing_of": but_the_head(BLOCKS), "model_type": "qwen2_moe", "num_key_value_heads": 4},
+        5,
+    ),
+}
+
+
+@pytest.mark.parametrize(("options", "launches"), MODELS.values(), ids=MODELS)
+def test_generate_gives_the_logits_of_the_dequantized_twin(options, launches, twins):
+    model, twin = twins(**options)
+    patch = library.patch(model, strict=True)
+    assert "generate" in patch.swapped, patch.left
+    assert_close(generated(model), generated(twin))
+    assert packed_calls(patch) == 2 * launches
+
+
+def test_a_hooked_layer_goes_module_by_module(twins):
+    model, twin = twins(but_the_head(GPTQ), change=reorder("self_attn.v_proj"), mlp_bias=True)
+    patch = library.patch(model)
+    model.model.layers[0].mlp.down_proj.register_forward_hook(lambda *_: None)
+    assert_close(logits(model), logits(twin))
+    assert packed_calls(patch) == 6
+
+
+def test_an_order_that_is_loaded_later_is_noticed(twins):
+    model, _ = twins(but_the_head(GPTQ))
+    plain, patch = copy.deepcopy(model), library.patch(model)
+    for each in (model, plain):
+        reorder("self_attn.k_proj")(each)
+    assert_close(logits(model), logits(plain))
+    assert "order_digest was changed" in patch.fallbacks
+
+
+@pytest.mark.parametrize(("dtype", "calls"), [(torch.bfloat16, 4), (torch.float32, 0)])
+def test_a_cast_model_keeps_its_weights_packed(dtype, calls, twins):
+    model, twin = twins(but_the_head(GPTQ))
+    patch = library.patch(model)
+    got, expected = logits(model.to(dtype)), logits(twin.to(dtype))
+    assert (got - expected).norm() < 0.02 * expected.norm()
+    assert packed_calls(patch) == calls
+
+
+def test_gradients_pass_through_packed_layers(twins):
+    model, twin = twins(but_the_head(INT4))
+    library.patch(model)
+    with torch.enable_grad():
+        for each in (model, twin):
+            logits(each).float().square().mean().backward()
+    assert_close(model.model.embed_tokens.weight.grad, twin.model.embed_tokens.weight.grad)
+
+
+def test_a_compiled_model_keeps_the_kernels(twins, launches):
+    model, twin = twins(but_the_head(GPTQ))
+    patch = library.patch(model)
+    model.forward = torch.compile(model.forward, backend="aot_eager", fullgraph=True)
+    assert_close(logits(model), logits(twin))
+    assert launches["quantized_gemm"] and not patch.fallbacks
