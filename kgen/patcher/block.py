@@ -15,6 +15,7 @@ from .quantized.stacking import apart
 
 _OLDEST_TRANSFORMERS = (5, 17)  # the descriptions are tested from this release on
 _ROPE_FUNCTIONS = ("apply_rotary_pos_emb", "rotate_half")
+_FEWEST_FP8_ROWS = 512  # fewer need narrower tiles, or a split of K, which cannot round a result
 
 
 class Block:
@@ -33,7 +34,7 @@ class Block:
         self.watch = guard.Watch(layer, settings, shards.WRAPPERS if self.sizes.ranks > 1 else ())
         anatomy.require_shapes(parts, self.sizes)
         guard.require_plain([*parts.tensors, *parts.packed])
-        self._apart = self.sizes.apart
+        self._apart, self._passes_on_fp8 = self.sizes.apart, self.sizes.passes_on_fp8
         if self.sizes.ranks > 1:
             anatomy.require_styles(parts, self.sizes)
         self.kernels = KernelSet(kernels, self.sizes.block_kernels(), parts.tensors[0].dtype)
@@ -67,7 +68,7 @@ class Block:
         qkv = self._open(launch, "qkv", attention, x, attention.norm_before)
         if self.sizes.gathers_qkv:
             qkv = shards.gathered(qkv, attention.opening)
-        x = self._close(launch, "o", attention, attend(qkv), x)
+        x = self._close(launch, "o", attention, x, attend(qkv))
         if parts.experts is not None:
             normalized, shared = launch("mlp_norm", x, *mlp.norm_before), []
             if mlp.opening:
@@ -76,10 +77,13 @@ class Block:
                 shared = [launch("shared_down", gated, *mlp.closing_operands)]
             return parts.experts.run(launch, normalized, *shared, x)
 
+        if self._passes_on_fp8 and _gains_from_fp8(x):
+            rounded = launch("fp8_gate_up", x, *mlp.opening_operands[0], *mlp.norm_before)
+            return self._close(launch, "fp8_down", mlp, x, *rounded)
         gate_up = self._open(launch, "gate_up", mlp, x, mlp.norm_before)
         if self.sizes.gathers_gate_up:
             gate_up = shards.gathered(gate_up, mlp.opening)
-        return self._close(launch, "down", mlp, self._gated(parts.layer.mlp, gate_up), x)
+        return self._close(launch, "down", mlp, x, self._gated(parts.layer.mlp, gate_up))
 
     def query_scales(self, layer: Any, position_ids: torch.Tensor) -> torch.Tensor:
         """As `[batch, 1, tokens, 1]`."""
@@ -103,17 +107,22 @@ class Block:
         return gated
 
     def _close(
-        self, launch: Launch, role: str, branch: Branch, inner: torch.Tensor, x: torch.Tensor
+        self, launch: Launch, role: str, branch: Branch, x: torch.Tensor, *inner: torch.Tensor
     ) -> torch.Tensor:
+        """`inner` is the projection's input, and any scales of it."""
         if self.sizes.ranks > 1:
-            columns = shards.own_columns(inner, branch.closing)
+            columns = shards.own_columns(inner[0], branch.closing)
             result = shards.summed(
                 launch(role, columns, branch.closing_operands[0]), branch.closing
             )
         elif branch.norm_after:
-            result = launch(role, inner, *branch.closing_operands)
+            result = launch(role, *inner, *branch.closing_operands)
         else:
-            return launch(role, inner, *branch.closing_operands, x)
+            return launch(role, *inner, *branch.closing_operands, x)
         if branch.norm_after:
             return launch("norm", result, x, *branch.norm_after)
         return torch.add(x, result, alpha=self.sizes.residual_multiplier)
+
+
+def _gains_from_fp8(x: torch.Tensor) -> bool:
+    return x.numel() >= _FEWEST_FP8_ROWS * x.shape[-1] and guard.has_fp8_cores(x)

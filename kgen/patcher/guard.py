@@ -106,6 +106,15 @@ def _is_recent(gpu: int) -> bool:
     return _capability(gpu) >= (8, 0)
 
 
+def has_fp8_cores(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and _has_fp8_cores(tensor.device.index)
+
+
+@untraced
+def _has_fp8_cores(gpu: int) -> bool:
+    return torch.version.hip is None and _capability(gpu) >= (8, 9)
+
+
 _capability = functools.cache(torch.cuda.get_device_capability)
 
 

@@ -89,7 +89,21 @@ class Layer:
                 kernels |= self.packed[stack].entries(role, entry, self.rows(stack))
             else:
                 kernels[role] = entry
+        if self.passes_on_fp8:
+            ends = {"gate_up": {"fp8_output": True}, "down": {"fp8_input": True}}
+            for role, end in ends.items():
+                kernels[f"fp8_{role}"] = kernels[role] | end
+                del kernels[f"fp8_{role}"]["early_loads"]
         return kernels
+
+    @property
+    def passes_on_fp8(self) -> bool:
+        """Whether the gating can round its result for the down projection."""
+        depths = {"gate_up": self.hidden, "down": self.intermediate}
+        if self.experts or "gate_up" in self.apart or not depths.keys() <= self.packed.keys():
+            return False
+        packings = ((self.packed[stack].packings[0], k) for stack, k in depths.items())
+        return all(packing and packing.suits_fp8_cores(k) for packing, k in packings)
 
     def rows(self, stack: str) -> tuple[int, ...]:
         """Of each whole weight in qkv, o, gate_up or down."""

@@ -7,6 +7,7 @@ import torch
 
 import kgen as library
 from kgen.models import random_packing
+from kgen.patcher import block, guard
 from kgen.patcher.quantized.modules import PackedLinear
 from kgen.patcher.quantized.packing import Packing
 
@@ -98,6 +99,19 @@ def test_generate_gives_the_logits_of_the_dequantized_twin(options, launches, tw
     assert "generate" in patch.swapped, patch.left
     assert_close(generated(model), generated(twin))
     assert packed_calls(patch) == 2 * launches
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+def test_many_rows_reach_the_down_projection_in_fp8(model_type, twins, monkeypatch):
+    monkeypatch.setattr(block, "_FEWEST_FP8_ROWS", 4)
+    monkeypatch.setattr(guard, "has_fp8_cores", lambda x: True)
+    model, twin = twins(but_the_head(BLOCKS), model_type, num_key_value_heads=4)
+    patch = library.patch(model, strict=True)
+    assert_close(logits(model, 3), logits(twin, 3))
+    assert not [name for name in patch.calls if name.endswith("put")]
+    got, expected = logits(model, 4), logits(twin, 4)
+    assert (got - expected).norm() < 0.03 * expected.norm()
+    assert [name.split("_")[-1] for name in patch.calls if "put" in name] == ["output", "input"]
 
 
 def test_a_hooked_layer_goes_module_by_module(twins):

@@ -5,6 +5,7 @@ PLAIN = {"family": "quantized_gemm", "n": 40, "k": 256, "weights": "int4", "targ
 GPTQ = PLAIN | {"zero_points": True, "act_order": True}
 BLOCKS = PLAIN | {"n": 200, "weights": "fp8", "scale_rows": 128}
 ROUNDED = BLOCKS | {"fp8_activations": True, "targets": ["h100"]}
+PASSED_ON = ROUNDED | {"n": 512, "epilogue": "silu_mul", "fp8_output": True, "targets": []}
 
 MUTANTS = {
     "another nibble order in tiles": Mutant(
@@ -33,7 +34,13 @@ MUTANTS = {
         BLOCKS, {"block * scales.to(tl.float32)": "block * tl.abs(scales)"}, "error"
     ),
     "a row's stale scale on the FP8 cores": Mutant(
-        ROUNDED, {"next_a_scale, a_scales + end_row": "next_a_scale, a_scales"}, "error"
+        ROUNDED, {"a_scales + step + 1,": "a_scales + step,"}, "error"
+    ),
+    "a result that is cut off, not rounded": Mutant(
+        PASSED_ON, {" + 0x7FFFF + (bits >> 20 & 1))": ")"}, "error"
+    ),
+    "a result's scale in the wrong group": Mutant(
+        PASSED_ON, {"row, column // 128, OUT": "row, column // 128 ^ 1, OUT"}, "error"
     ),
     "inputs that overflow FP8": Mutant(ROUNDED, {"(largest + 0x1FFFFF)": "largest"}, "error"),
 }

@@ -24,6 +24,16 @@ VARIANTS = {
         | {"epilogue": "add", "prologue": "rmsnorm", "dtype": "bf16"},
         ["70 rows, a group of zeros", "1 row, NaN and infinity"],
     ),
+    "a result in FP8": (
+        {"n": 512, "k": 128, "weights": "fp8", "group_size": 0, "fp8_activations": True}
+        | {"epilogue": "silu_mul", "prologue": "rmsnorm", "fp8_output": True, "dtype": "bf16"},
+        ["70 rows, heavy tails"],
+    ),
+    "an input in FP8": (
+        {"n": 136, "k": 384, "weights": "fp8", "scale_rows": 128, "fp8_activations": True}
+        | {"epilogue": "add", "fp8_input": True},
+        ["padded rows"],
+    ),
     "FP8 rows of any length": (
         {"n": 33, "k": 100, "weights": "fp8", "group_size": 0, "epilogue": "gelu"},
         ["every FP8 value"],
@@ -53,6 +63,8 @@ def test_every_case_of_a_variant_verifies(name, write_kernel, assert_verifies):
         ({"weights": "int4", "group_size": 96}, "group_size: needs 0 or a power of two"),
         ({"weights": "int8", "k": 100}, "k: .* multiple of 32"),
         ({"weights": "int8", "fp8_activations": True}, "fp8_activations: is not for"),
+        ({"weights": "fp8", "fp8_input": True}, "fp8_input: needs fp8_activations"),
+        ({"weights": "fp8", "fp8_output": True}, "fp8_output: needs a gated epilogue"),
         ({"weights": "fp8", "zero_points": True}, "zero_points: is not for"),
         ({"weights": "fp8", "scale_rows": 128, "epilogue": "silu_mul"}, "each half of n"),
     ],
@@ -83,4 +95,9 @@ def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
     ):
         entry = form | extra | {"n": n, "k": k, "epilogue": epilogue}
         write_kernel("quantized_gemm", name=f"k{number}", **entry)
+        if "fp8_activations" in entry and "prologue" not in entry:
+            write_kernel("quantized_gemm", name=f"in{number}", fp8_input=True, **entry)
+        if "fp8_activations" in entry and epilogue == "silu_mul":
+            ending = {"fp8_output": True, "early_loads": False}
+            write_kernel("quantized_gemm", name=f"out{number}", **entry | ending)
     assert_passes_ruff(tmp_path)

@@ -18,6 +18,7 @@ def variables(p: GemmParameters, tiles: Sequence[Tile]) -> dict[str, Any]:
         "split": any(tile.split_k > 1 for tile in tiles),
         "tma": any(tile.tma for tile in tiles),
         "persistent": any(tile.persistent for tile in tiles),
+        "fp8_output": False,
     }
     found = common(p, uses) | _arguments(p, uses)
     return found | _few_rows(p, found)

@@ -20,10 +20,11 @@ class QuantizedGemm(Family[QuantizedParameters]):
     parameters_type = QuantizedParameters
     tile_types = (Tile, RowTile)
     template = "quantized_gemm.py.jinja"
-    libraries = ("quantized/unpacking.py",)
+    libraries = ("quantized/unpacking.py", "quantized/rounding.py")
+    optional_stages = ("row",)
 
     def stages(self, parameters: QuantizedParameters) -> Sequence[Stage[Any]]:
-        return [TileStage(parameters), RowStage(parameters)]
+        return [TileStage(parameters), *[RowStage(parameters)] * parameters.has_row_kernel]
 
     def early_pointers(self, parameters: QuantizedParameters) -> Sequence[str]:
         groups = weight_pointers(parameters).values() if parameters.early_loads else ()
@@ -49,6 +50,7 @@ class QuantizedGemm(Family[QuantizedParameters]):
         """What changes the main loop much. Zero points and the size of a group change it little."""
         p = parameters
         form = {"weights": p.weights, "fp8_activations": p.fp8_activations}
+        form |= {"fp8_output": p.fp8_output}
         return {"n": p.n, "k": p.k, "gated": p.gated, **form}
 
     def template_variables(

@@ -11,11 +11,11 @@ import torch
 from kgen.families.gemm.harness import ProductHarness
 from kgen.families.gemm.promises import GemmPromises
 from kgen.families.quantized_gemm.parameters import QuantizedParameters
-from kgen.families.quantized_gemm.reference import Dequantized, Unquantized
+from kgen.families.quantized_gemm.reference import Dequantized, Unquantized, from_fp8
 from kgen.kit import tensors as kinds
 from kgen.kit.compare import Tolerance
 from kgen.kit.derived import Recipe
-from kgen.kit.harness import Case, Implementation, Promise, Reach
+from kgen.kit.harness import Call, Case, Implementation, Promise, Reach
 from kgen.kit.signature import Tensor
 from kgen.kit.tensors import Tensors, Values
 
@@ -80,11 +80,13 @@ class QuantizedHarness(ProductHarness):
     def usual_values(self, recipe: Recipe) -> Mapping[str, Values]:
         """So that the product is about as large as A."""
         p, k = self.parameters, recipe.signature.tensors["A"].shape(recipe.lengths)[-1]
+        rounded = {"A": _fp8_weights, "a_scales": _scales(1 / _SPREADS["fp8"])}
         return {
             "B": kinds.random_words if p.packing.is_integer else _fp8_weights,
             "scales": _scales(k**-0.5 / _SPREADS[p.weights]),
             "zeros": kinds.integers(0, 2**p.packing.bits),
             "order": _permutation,
+            **(rounded if p.fp8_input else {}),
         }
 
     def tolerance(self, recipe: Recipe) -> Tolerance:
@@ -101,7 +103,18 @@ class QuantizedHarness(ProductHarness):
             cuts = sorted({*(end for end in ends if end < total), total})
             parts = tuple(end - start for start, end in itertools.pairwise(cuts))
             recipe = _InBlocks(**vars(replace(recipe, parts=parts)), scale_rows=rows)
-        return super().case(name, recipe, **options)
+        case = super().case(name, recipe, **options)
+        if not self.parameters.fp8_output:
+            return case
+        return replace(
+            case, prepare=lambda *given: functools.partial(_Product, case.prepare(*given))
+        )
+
+    def extremes(self) -> Mapping[str, Values]:
+        """FP8 has no room for most of them."""
+        if self.parameters.fp8_input:
+            return {"every FP8 value": _every_fp8_value}
+        return super().extremes()
 
     def own_cases(self, limits: Sequence[int]) -> Iterator[Case]:
         """The derived ones have too many rows for the row kernel, and too few to be rounded."""
@@ -126,8 +139,33 @@ class QuantizedHarness(ProductHarness):
             yield replace(self.sample(rows), reach=Reach.GPU)
 
     def own_promises(self) -> Iterator[Promise]:
-        promises = GemmPromises(self.parameters, self)
-        return promises.all(bounds_workspace=False, batch_invariant=False)
+        """They pass results on as inputs, which takes one dtype at both ends."""
+        if self.parameters.has_row_kernel:
+            promises = GemmPromises(self.parameters, self)
+            yield from promises.all(bounds_workspace=False, batch_invariant=False)
+
+
+class _Product(Mapping[str, torch.Tensor]):
+    """Rounding may tip a value or its scale either way, so their product is what is judged.
+
+    It is worked out only when it is read, since the call may be timed. An infinity spoils its
+    group, and so counts as NaN.
+    """
+
+    def __init__(self, call: Call) -> None:
+        self._result = call()
+
+    def __getitem__(self, _: str) -> torch.Tensor:
+        values = self._result
+        if isinstance(values, tuple):
+            values = from_fp8(values[0], values[1], torch.float32)
+        return torch.where(values.isfinite(), values, torch.nan)
+
+    def __iter__(self) -> Iterator[str]:
+        yield "out * out_scales"
+
+    def __len__(self) -> int:
+        return 1
 
 
 def _one_infinity(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:

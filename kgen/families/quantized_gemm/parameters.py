@@ -1,6 +1,6 @@
 """What a matrix product over quantized weights computes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kgen.families.gemm.parameters import Product
@@ -24,6 +24,8 @@ class QuantizedParameters(Product):
     zero_points: bool = fields.flag("Take each group's zero, which is otherwise 8, or 128 in int8.")
     act_order: bool = fields.flag("Take the column of A that each column of B multiplies.")
     fp8_activations: bool = fields.flag("Allow rounding A to FP8, for the FP8 tensor cores.")
+    fp8_input: bool = fields.flag("Take A in FP8, with a scale for each 128 columns of a row.")
+    fp8_output: bool = fields.flag("Return a gated result in the form that fp8_input takes.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,6 +41,24 @@ class QuantizedParameters(Product):
             raise KgenError(f"k: weights = {self.weights} needs a multiple of 32, got {self.k}")
         if self.gated and self.columns % self.scale_rows:
             raise KgenError(f"scale_rows: needs to divide each half of n, which is {self.columns}")
+        self._check_fp8_ends()
+
+    def _check_fp8_ends(self) -> None:
+        if self.fp8_input and (self.normalizes or not self.suits_fp8_cores):
+            raise KgenError(
+                f"fp8_input: needs fp8_activations, no prologue, and k in groups of {FP8_STEP}"
+            )
+        if self.fp8_output and not (self.gated and self.columns % FP8_STEP == 0):
+            raise KgenError(f"fp8_output: needs a gated epilogue, and {2 * FP8_STEP} to divide n")
+        if self.fp8_output and (self.fp8_input or not self.fp8_activations):
+            raise KgenError("fp8_output: needs fp8_activations, and no fp8_input")
+        if self.early_loads and not self.has_row_kernel:
+            raise KgenError("early_loads: is not for fp8_input or fp8_output")
+
+    @property
+    def has_row_kernel(self) -> bool:
+        """Only many rows are worth passing on in FP8."""
+        return not (self.fp8_input or self.fp8_output)
 
     @cached_property
     def packing(self) -> Packing:
@@ -56,8 +76,7 @@ class QuantizedParameters(Product):
 
     @property
     def suits_fp8_cores(self) -> bool:
-        """Their sums are promoted and scaled after each step, which so must lie in one group."""
-        return self.fp8_activations and self.k % FP8_STEP == self.group_size % FP8_STEP == 0
+        return self.packing.suits_fp8_cores(self.k)
 
     @cached_property
     def signature(self) -> Signature:
@@ -74,4 +93,18 @@ class QuantizedParameters(Product):
             weights["zeros"] = Tensor("N GROUPS", self.dtype, parts=parts)
         if self.act_order:
             weights["order"] = Tensor("K", Storage.INT32, role="index", indexes="K")
-        return self.signature_with(weights, GROUPS=groups, **rows)
+        return self._with_fp8_ends(self.signature_with(weights, GROUPS=groups, **rows))
+
+    def _with_fp8_ends(self, signature: Signature) -> Signature:
+        if self.fp8_input:
+            A = {"A": Tensor("... K", Storage.FLOAT8_E4M3)}
+            A["a_scales"] = Tensor("... A_GROUPS", DType.FLOAT32)
+            sizes = {**signature.sizes, "A_GROUPS": self.k // FP8_STEP}
+            signature = replace(signature, arguments={**A, **signature.arguments, **A}, sizes=sizes)
+        if self.fp8_output:
+            results = {"out": Tensor("... COLUMNS", Storage.FLOAT8_E4M3)}
+            results["out_scales"] = Tensor("... OUT_GROUPS", DType.FLOAT32)
+            sizes = {**signature.sizes, "OUT_GROUPS": self.columns // FP8_STEP}
+            doc = "Return the product in FP8, and its scales."
+            signature = replace(signature, doc=doc, results=results, sizes=sizes, takes_out=False)
+        return signature

@@ -1,6 +1,7 @@
 """The quantized product in torch: the dense one, on the dequantized weights."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -14,13 +15,20 @@ from kgen.patcher.quantized.packing import FP8_STEP
 _WEIGHT_TENSORS = {"B", "scales", "zeros", "order"}
 
 
-def rounded_to_fp8(x: torch.Tensor) -> torch.Tensor:
-    """Each group is scaled by the least power of two that keeps it within e4m3's 448."""
+def to_fp8(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """With each group's scale: the least power of two that keeps it within e4m3's 448."""
     groups = x.double().unflatten(-1, (-1, FP8_STEP))
     largest = groups.abs().nan_to_num(0.0, 0.0).amax(-1, keepdim=True)
     scales = (largest / 448).log2().ceil().clamp_min(-126).exp2()
-    rounded = (groups / scales).float().to(torch.float8_e4m3fn).double() * scales
-    return torch.where(groups.isinf(), groups, rounded).flatten(-2).to(x.dtype)
+    return (groups / scales).float().to(torch.float8_e4m3fn).flatten(-2), scales[..., 0].float()
+
+
+def from_fp8(values: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return values.to(dtype) * scales.to(dtype).repeat_interleave(FP8_STEP, -1)
+
+
+def rounded_to_fp8(x: torch.Tensor) -> torch.Tensor:
+    return torch.where(x.isinf(), x, from_fp8(*to_fp8(x), x.dtype))
 
 
 class Dequantized:
@@ -29,18 +37,29 @@ class Dequantized:
     def __init__(self, parameters: QuantizedParameters, rounds_inputs: bool = False) -> None:
         self.parameters, self._rounds_inputs = parameters, rounds_inputs
 
-    def run(self, *arguments: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    def run(self, *arguments: torch.Tensor, out: torch.Tensor | None = None) -> Any:
         p, given = self.parameters, self._by_name(arguments)
-        A, weight = given.pop("A"), self.weight(given)
+        A, weight = self.rows(given), self.weight(given)
         if self._rounds_inputs:
             result = self._with_fp8_inputs(widen(A), weight, given).to(A.dtype)
         else:
             result = Reference(p).run(A, weight, *given.values())
+        if p.fp8_output and result.dtype != torch.float64:  # the truth stays unrounded
+            return to_fp8(result)
         return result if out is None else out.copy_(result)
 
     def at_ties(self) -> list["Dequantized"]:
         """Where a file may round its inputs, that result is right too."""
-        return [Dequantized(self.parameters, True)] * self.parameters.suits_fp8_cores
+        p = self.parameters
+        return [Dequantized(p, True)] * (p.suits_fp8_cores and not p.fp8_input)
+
+    def rows(self, given: dict[str, torch.Tensor]) -> torch.Tensor:
+        """It takes the tensors that make them out of `given`."""
+        A, scales = given.pop("A"), given.pop("a_scales", None)
+        if scales is None:
+            return A
+        rows = from_fp8(A, scales, scales.dtype)
+        return rows if rows.dtype == torch.float64 else rows.to(torch_dtype(self.parameters.dtype))
 
     def weight(self, given: dict[str, torch.Tensor]) -> torch.Tensor:
         """It takes the tensors that make it out of `given`."""
@@ -76,7 +95,7 @@ class Unquantized(Dequantized):
 
     def run(self, *arguments: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         given = self._by_name(arguments)
-        A, key = given.pop("A"), given["B"]
+        A, key = self.rows(given), given["B"]
         packed = {name: given.pop(name) for name in given.keys() & _WEIGHT_TENSORS}
         if key not in self._weights:
             self._weights[key] = self.weight(packed)

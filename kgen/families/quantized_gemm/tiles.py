@@ -49,8 +49,8 @@ class TileStage(Stage[Tile]):
     def heuristic(self, target: Target, bucket: Bucket) -> Tile:
         p, rows = self._parameters, max(bucket.sizes)
         if target.architecture != "sm_90":
-            height = 16 if rows <= 16 else 64
-            return self._tile(target, rows, height, 64 if rows <= 128 else 128, 128, 3)
+            height, is_narrow = 16 if rows <= 16 else 64, rows <= 128 or p.fp8_input
+            return self._tile(target, rows, height, 64 if is_narrow else 128, 128, 3)
         if rows <= 32:
             return self._tile(target, rows, rows, 64 * p.products, 2048 // p.packing.bits, 3)
         if p.suits_fp8_cores:
@@ -75,8 +75,10 @@ class TileStage(Stage[Tile]):
         p = self._parameters
         if tile.fp8 and not (p.suits_fp8_cores and target.architecture in _FP8_ARCHITECTURES):
             return f"fp8 needs sm_89 or later, fp8_activations, and k in groups of {FP8_STEP}"
-        if tile.fp8 and tile.block_k != FP8_STEP:
-            return f"fp8 needs block_k = {FP8_STEP}"
+        if (tile.fp8 or p.fp8_input) and tile.block_k != FP8_STEP:
+            return f"fp8 and fp8_input need block_k = {FP8_STEP}"
+        if p.fp8_output and (tile.block_n, tile.split_k) != (FP8_STEP, 1):
+            return f"fp8_output needs block_n = {FP8_STEP} and split_k = 1"
         if tile.tma and not (target.tma and p.aligned):
             return "tma needs sm_90 or later, and k to be a multiple of 16"
         if (needed := self._shared_memory(tile, target)) > target.shared_memory:
@@ -93,14 +95,16 @@ class TileStage(Stage[Tile]):
     ) -> Tile:
         """Up to 32 rows, rounding A would take longer than it saves."""
         p, block_n = self._parameters, rows_of_b // self._parameters.products
-        fp8 = rows > 32 and p.suits_fp8_cores and target.architecture in _FP8_ARCHITECTURES
-        block_k = FP8_STEP if fp8 else min(step, max(next_power_of_two(p.k), 32))
-        is_wide = (height if fp8 else block_n) >= 128 or height * rows_of_b > 128 * 128
+        block_n = FP8_STEP if p.fp8_output else block_n
+        fp8 = p.suits_fp8_cores and target.architecture in _FP8_ARCHITECTURES
+        fp8 &= rows > 32 or p.fp8_input
+        block_k = FP8_STEP if fp8 or p.fp8_input else min(step, max(next_power_of_two(p.k), 32))
+        is_wide = (height if fp8 else block_n) >= 128 or height * block_n * p.products >= 128 * 128
         tile = Tile(
             block_m=height,
             block_n=block_n,
             block_k=block_k,
-            split_k=min(max(p.k // 1024, 1), 8),
+            split_k=1 if p.fp8_output else min(max(p.k // 1024, 1), 8),
             num_warps=8 if is_wide else 4,
             num_stages=stages,
             fp8=fp8,
@@ -112,11 +116,14 @@ class TileStage(Stage[Tile]):
 
     def _fitted(self, tile: Tile, target: Target, pins: Mapping[str, Any]) -> Tile:
         """With fewer stages and then shorter steps, until it fits in shared memory."""
+        has_fixed_step = tile.fp8 or self._parameters.fp8_input or "block_k" in pins
         while self._shared_memory(tile, target) > target.shared_memory:
             if tile.num_stages > 3 and "num_stages" not in pins:
                 tile = replace(tile, num_stages=tile.num_stages - 1)
-            elif tile.block_k > 32 and not tile.fp8 and "block_k" not in pins:
+            elif tile.block_k > 32 and not has_fixed_step:
                 tile = replace(tile, block_k=tile.block_k // 2)
+            elif tile.num_stages > 1 and "num_stages" not in pins:
+                tile = replace(tile, num_stages=tile.num_stages - 1)
             else:
                 break
         return tile

@@ -19,11 +19,17 @@ def variables(p: QuantizedParameters, tiles: Sequence[Tile]) -> dict[str, Any]:
     uses = {
         "split": any(tile.split_k > 1 for tile in tiles),
         "tma": any(tile.tma for tile in tiles),
-        "fp8": any(tile.fp8 for tile in tiles),
+        "fp8": p.fp8_input or any(tile.fp8 for tile in tiles),
+        "rounds": not p.fp8_input and any(tile.fp8 for tile in tiles),
+        "fp8_output": p.fp8_output,
         "persistent": False,
         "extra_n": False,
     }
     found = common(p, uses)
+    if p.fp8_output:
+        found["finishing"] = [*found["finishing"], "out_scales_ptr"]
+        found["finisher_values"] |= {"out_scales": ["out_scales_ptr", "None"]}
+        found["finishers"] += ", out_scales"
     return found | _weights(p) | _arguments(p, found)
 
 
@@ -42,7 +48,8 @@ def _weights(p: QuantizedParameters) -> dict[str, Any]:
         "scale_row": "row // SCALE_ROWS" if p.scale_rows > 1 else "row",
         "zeros": "zeros" if p.zero_points else "None",
         "factors": ["scales", *["zeros"] * p.zero_points],
-        "defers_scale": p.normalizes and not p.rounds_early,
+        "has_row_kernel": p.has_row_kernel,
+        "defers_scale": p.has_row_kernel and p.normalizes and not p.rounds_early,
     }
 
 
@@ -56,13 +63,16 @@ def _arguments(p: QuantizedParameters, found: dict[str, Any]) -> dict[str, Any]:
     row_inputs = [*["order"] * p.act_order, *["norm_weight"] * _weights(p)["defers_scale"]]
     form = ["parts", *[f"tensors[{len(inputs) + slots}].dtype"] * p.packing.is_integer]
     return {
-        "table": "GEMM_TILES",
-        "tile_type": "GemmTile",
+        "table": "GEMM_TILES" if p.has_row_kernel else "TILES",
+        "tile_type": "GemmTile" if p.has_row_kernel else "Tile",
+        "results": list(p.signature.results),
         "matrices": ["A", *outputs],
         "cut": cut,
         "weight_names": list(groups),
         "repeated": [f"*({name} * {slots})[:{slots}]" for name in cut],
-        "finished": [*outputs[:-1], "result"],
+        "finished": [*outputs[:-1], "result.view(torch.uint8)", "out_scales"]
+        if p.fp8_output
+        else [*outputs[:-1], "result"],
         "inputs": ["A", *["a_scales"] * found["fp8"]],
         "first_weight": len(inputs),
         "first_finisher": len(inputs) + len(weights),

@@ -32,5 +32,9 @@ class Packing:
         usual = asdict(Packing("", -1))
         return {name: value for name, value in asdict(self).items() if value != usual[name]}
 
+    def suits_fp8_cores(self, k: int) -> bool:
+        """Their sums are promoted and scaled after each step, which so must lie in one group."""
+        return self.fp8_activations and k % FP8_STEP == self.group_size % FP8_STEP == 0
+
     def scales_shape(self, n: int, k: int) -> tuple[int, int]:
         return -(-n // self.scale_rows), -(-k // (self.group_size or k))
