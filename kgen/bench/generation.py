@@ -39,20 +39,23 @@ def measure_model(job: ModelJob) -> Iterator[ModelRow]:
         raise KgenError(f"generate would keep transformers' loop: {reason}") from None
     model.generation_config.update(eos_token_id=None, pad_token_id=0)  # every row runs to the end
 
+    # Without kernels a packed layer is unpacked for each call, which is no peer to time.
+    without = (TRANSFORMERS, COMPILED) if job.document.scheme else job.without
+
     for batch in job.batches:
-        prompt = torch.randint(1, len(model.lm_head.weight), (batch, job.context), device="cuda")
+        prompt = torch.randint(1, model.lm_head.out_features, (batch, job.context), device="cuda")
         found, prefills = {}, {}
         with patching.patch(model, strict=True):
             found["kgen"] = _generation(model, prompt, job.tokens, 5, _GREEDY)
             found["kgen, top-p"] = _generation(model, prompt, job.tokens, 5, _TOP_P)
             prefills["kgen"] = _prefill_us(model)
             step, step_bytes = open_step(decoder, model, prompt)
-        if TRANSFORMERS not in job.without:
+        if TRANSFORMERS not in without:
             found[TRANSFORMERS] = _generation(model, prompt, job.tokens, 1, _GREEDY)
             prefills[TRANSFORMERS] = _prefill_us(model)
         step_us = statistics.median(step() for _ in range(5))
         del step
-        if COMPILED not in job.without:
+        if COMPILED not in without:
             static = _GREEDY | {"cache_implementation": "static"}
             found[COMPILED] = _generation(model, prompt, job.tokens, 3, static)
         yield ModelRow(batch, step_us, step_bytes / bytes_per_us, found, prefills)
@@ -103,7 +106,7 @@ def _generation(
 
 
 def _prefill_us(model: Any) -> float:
-    prompt = torch.randint(1, len(model.lm_head.weight), (1, _PREFILL_TOKENS), device="cuda")
+    prompt = torch.randint(1, model.lm_head.out_features, (1, _PREFILL_TOKENS), device="cuda")
     call = partial(model.generate, prompt, max_new_tokens=1, **_GREEDY)
     return statistics.median(_wall_us(call) for _ in range(9))
 

@@ -63,6 +63,8 @@ def _entries(
     if document.is_described:
         model = config.describe(document)
         others = ["all but its language model"] * (document.model_type != document.text_type)
+        if trains and document.scheme:
+            raise KgenError("--training is not for a quantized model")
         trained = training.entries(document) if trains else []
         return [*kernels.entries(model, ranks), *trained], [*others, *kernels.left(model)]
     if trains:

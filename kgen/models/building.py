@@ -7,7 +7,19 @@ from kgen.models.config import Document
 
 
 def build(document: Document, device: str) -> Any:
-    """With random weights, or on "meta" with none."""
+    """With random weights, packed if its config says so, or on "meta" with none."""
+    if document.scheme is None or device == "meta":
+        return _build(document, device)
+    import torch
+
+    from kgen.models import random_packing
+
+    model = _build(document, "meta")
+    random_packing.materialize(model, document.scheme.packing_of, torch.device(device))
+    return model
+
+
+def _build(document: Document, device: str) -> Any:
     named = f"{document.source}: {quote(document.keys.get('architectures') or document.model_type)}"
     try:
         import torch

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,14 @@ from kgen.kit.dtypes import DType
 from kgen.kit.errors import KgenError, describe_causes, quote, within
 from kgen.models import experts
 from kgen.patcher.architectures import ARCHITECTURES, MULTIMODAL, Architecture
+from kgen.patcher.checkpoints.errors import CheckpointError
+from kgen.patcher.checkpoints.scheme import Scheme, of_config
 from kgen.patcher.plan import ACTIVATIONS
 
 _FILE_NAME = "config.json"
 _MAX_BYTES = 4 * 2**20
 _LARGEST = 2**24
-_QUANTIZATION_KEYS = ("quantization_config", "compression_config")  # the second is the older name
+_MULTIMODAL_PREFIXES = ("model.language_model", "language_model.model", "model")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +48,7 @@ class Options:
     partial_rotary_factor: float = fields.real("", 0, 1, 1.0)
     residual_multiplier: float = fields.real("", -(2**16), 2**16, 1.0)
     qkv_bias: bool = fields.flag("", True)
+    num_hidden_layers: int = fields.integer("", 1, 2**16, 1)
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ class Model:
     activation: str | None = "silu"  # as the GEMM names it, if it has it
     options: Options = Options()
     sparse_mlps: tuple[experts.Mlp, ...] = ()  # of each kind of layer, in a mixture of experts
+    scheme: Scheme | None = None  # if it is quantized
+    prefixes: tuple[str, ...] = ("model",)  # that a checkpoint's layers may have
 
     @property
     def mlps(self) -> tuple[experts.Mlp, ...]:
@@ -77,6 +82,7 @@ class Document:
     model_type: str
     text_type: str
     dtype: DType
+    scheme: Scheme | None = None  # if it is quantized
 
     @property
     def is_described(self) -> bool:
@@ -98,13 +104,19 @@ def read(source: str, dtype: str | None = None, revision: str | None = None) -> 
             raise KgenError(f"has no model_type, which a transformers {_FILE_NAME} needs")
         model_type = fields.normalize(keys["model_type"])
         text_type, text_keys = _language_model(model_type, keys)
-        if any(table.get(key) for table in (keys, text_keys) for key in _QUANTIZATION_KEYS):
-            raise KgenError("is quantized, and kgen's kernels take only 16- and 32-bit weights")
+        try:
+            scheme = of_config({**keys, "text_config": text_keys})
+        except CheckpointError as error:
+            raise KgenError(str(error)) from None
         # transformers loads the whole model in the top level's dtype, if that names one.
         named = {"dtype": "float32", **_dtype_keys(text_keys), **_dtype_keys(keys), **override}
         with within("dtype"):
             found = DType.parse(named["dtype"])
-    return Document(source, raw, keys, text_keys, model_type, text_type, found)
+        if scheme and text_type not in ARCHITECTURES:
+            raise KgenError(f"is quantized, and kgen has no description of {quote(text_type)}")
+        if scheme and found == DType.FLOAT32:
+            raise KgenError("is quantized, which needs --dtype float16 or bfloat16")
+    return Document(source, raw, keys, text_keys, model_type, text_type, found, scheme)
 
 
 def describe(document: Document) -> Model:
@@ -119,6 +131,7 @@ def describe(document: Document) -> Model:
     merged = {**architecture.defaults, **given, **(rope if isinstance(rope, dict) else {})}
     ignored = {"attention_bias", "mlp_bias", "qkv_bias"} - set(architecture.bias_keys)
     ignored |= {"partial_rotary_factor"} if not architecture.partial_rope else set()
+    ignored |= {"num_hidden_layers"} if not (document.scheme or architecture.experts) else set()
     ignored |= {"residual_multiplier"} if not architecture.multipliers else set()
     # As in transformers, null asks for a value to be derived.
     known = {k: v for k, v in merged.items() if k not in ignored and v is not None}
@@ -137,7 +150,9 @@ def describe(document: Document) -> Model:
     activation = ACTIVATIONS.get(fields.normalize(name))
     if sparsity and activation != "silu":  # the only one that experts have a kernel for
         activation = None
-    return Model(architecture, config, activation == "silu", activation, options, mlps)
+    model = Model(architecture, config, activation == "silu", activation, options, mlps)
+    prefixes = _MULTIMODAL_PREFIXES if document.model_type in MULTIMODAL else model.prefixes
+    return replace(model, scheme=document.scheme, prefixes=prefixes)
 
 
 def _locate(source: str, revision: str | None) -> Path:

@@ -5,8 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from kgen.kit.errors import KgenError, within
+from kgen.models import quantized
 from kgen.models.config import Model
 from kgen.patcher import plan
+from kgen.patcher.quantized import stacking
 from kgen.specs import spec
 from kgen.workspace.starter import Entry
 
@@ -15,6 +17,8 @@ _USES = {
     "o": "Whole layers: o_proj",
     "gate_up": "Whole layers: the gate and the up projection",
     "down": "Whole layers: down_proj",
+    "fp8_gate_up": "Whole layers, with many rows: the gate and the up projection",
+    "fp8_down": "Whole layers, with many rows: down_proj",
     "shared_gate_up": "Whole layers: the shared expert's gate and up projection",
     "shared_down": "Whole layers: the shared expert's down_proj",
     "mlp_norm": "Whole layers: the norm before the experts",
@@ -32,6 +36,8 @@ def entries(model: Model, ranks: int) -> list[Entry]:
     """`ranks` GPUs share each GEMM, split as Megatron and vLLM do."""
     if ranks > 1 and model.architecture.experts:
         raise KgenError("--tp is not for a mixture of experts, whose kernels take whole experts")
+    if ranks > 1 and model.scheme:
+        raise KgenError("--tp is not for a quantized model, whose packed weights are not sharded")
     return merged({**_norms(model), **_gemms(model, ranks), **_whole(model, ranks)}, model)
 
 
@@ -56,10 +62,25 @@ def _whole(model: Model, ranks: int) -> dict[str, dict[str, Any]]:
     if model.activation is None:
         return {}
     layer, kernels = layer_of(model, ranks), dict[str, plan.Entry]()
+
+    def add(roles: dict[str, plan.Entry], remark: str) -> None:
+        for role, keys in roles.items():
+            if keys not in kernels.values() or not remark:
+                kernels[_use(_USES, role) + remark] = keys
+
     for mlp in model.mlps:
-        kernels |= replace(layer, intermediate=mlp.width, experts=mlp.experts).block_kernels()
-    kernels |= layer.step_kernels(model.config.vocab_size)
-    return {_USES[role]: keys for role, keys in kernels.items()}
+        plain = replace(layer, intermediate=mlp.width, experts=mlp.experts)
+        for remark, kind in quantized.kinds(model, plain).items():
+            add(kind.block_kernels(), remark)
+            for unlike in quantized.with_own_orders(kind):
+                add(unlike.block_kernels(), f"{remark}, if their orders differ")
+    add(layer.step_kernels(model.config.vocab_size, quantized.head(model)), "")
+    return kernels
+
+
+def _use(uses: dict[str, str], role: str) -> str:
+    stack, _, part = role.partition(" ")
+    return uses[stack] + (f", part {int(part) + 1} alone" if part else "")
 
 
 def layer_of(model: Model, ranks: int) -> plan.Layer:
@@ -122,14 +143,24 @@ def _gemms(model: Model, ranks: int) -> dict[str, dict[str, Any]]:
     o_bias = config.attention_bias and model.architecture.o_bias
     is_gated = model.gated_by_silu and len(model.architecture.gate_up) > 1
     gating = {"epilogue": "silu_mul"} if is_gated else {}
-    gemms = {
-        "q_proj, k_proj and v_proj, stacked": gemm(queries + 2 * keys, hidden, model.qkv_bias),
-        "o_proj": gemm(hidden, queries, o_bias and whole),
-    }
+    gemms: dict[str, plan.Entry] = {}
     for width, experts in model.mlps:
         owner = "The shared expert's " if experts else ""
+        uses = {
+            "qkv": "q_proj, k_proj and v_proj, stacked",
+            "o": "o_proj",
+            "gate_up": f"{owner}gate_proj and up_proj, stacked",
+            "down": f"{owner}down_proj",
+        }
+        dense = {
+            "qkv": gemm(queries + 2 * keys, hidden, model.qkv_bias),
+            "o": gemm(hidden, queries, o_bias and whole),
+        }
         if inner := width if experts else share("intermediate_size"):
-            gate_up = gemm(2 * inner, hidden, config.mlp_bias, **gating)
-            gemms[f"{owner}gate_proj and up_proj, stacked"] = gate_up
-            gemms[f"{owner}down_proj"] = gemm(hidden, inner, config.mlp_bias and whole)
-    return gemms | {"lm_head": gemm(math.ceil(config.vocab_size / ranks), hidden)}
+            dense["gate_up"] = gemm(2 * inner, hidden, config.mlp_bias, **gating)
+            dense["down"] = gemm(hidden, inner, config.mlp_bias and whole)
+        plain = replace(layer_of(model, ranks), intermediate=width, experts=experts)
+        for remark, kind in quantized.kinds(model, plain).items():
+            gemms |= {_use(uses, role) + remark: e for role, e in kind.packed_as(dense).items()}
+    head = gemm(math.ceil(config.vocab_size / ranks), hidden)
+    return gemms | {"lm_head": stacking.packed(head, quantized.head(model))}

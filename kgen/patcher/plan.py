@@ -82,18 +82,23 @@ class Layer:
 
     def block_kernels(self) -> dict[str, Entry]:
         """All of a layer but its attention."""
-        kernels: dict[str, Entry] = {}
-        for role, entry in self.dense_kernels().items():
-            stack = role.removeprefix("shared_")
-            if stack in self.packed:
-                kernels |= self.packed[stack].entries(role, entry, self.rows(stack))
-            else:
-                kernels[role] = entry
+        kernels = self.packed_as(self.dense_kernels())
         if self.passes_on_fp8:
             ends = {"gate_up": {"fp8_output": True}, "down": {"fp8_input": True}}
             for role, end in ends.items():
                 kernels[f"fp8_{role}"] = kernels[role] | end
                 del kernels[f"fp8_{role}"]["early_loads"]
+        return kernels
+
+    def packed_as(self, dense: dict[str, Entry]) -> dict[str, Entry]:
+        """These kernels, with their GEMMs made to read this layer's weights."""
+        kernels: dict[str, Entry] = {}
+        for role, entry in dense.items():
+            stack = role.removeprefix("shared_")
+            if stack in self.packed:
+                kernels |= self.packed[stack].entries(role, entry, self.rows(stack))
+            else:
+                kernels[role] = entry
         return kernels
 
     @property

@@ -1,12 +1,15 @@
 """`kgen.patch` and `kgen init` on models whose linear layers are packed."""
 
 import copy
+import json
+from pathlib import Path
 
 import pytest
 import torch
+from support import assert_refused
 
 import kgen as library
-from kgen.models import random_packing
+from kgen.models import building, config, random_packing
 from kgen.patcher import block, guard
 from kgen.patcher.quantized.modules import PackedLinear
 from kgen.patcher.quantized.packing import Packing
@@ -155,3 +158,73 @@ def test_a_compiled_model_keeps_the_kernels(twins, launches):
     model.forward = torch.compile(model.forward, backend="aot_eager", fullgraph=True)
     assert_close(logits(model), logits(twin))
     assert launches["quantized_gemm"] and not patch.fallbacks
+
+
+FP8_CONFIG = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+GPTQ_CONFIG = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+
+
+def write_config(model, quantization, **others):
+    keys = model.config.to_dict() | {"quantization_config": quantization} | others
+    Path("config.json").write_text(json.dumps(keys))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "quantization", "options"),
+    [
+        ("llama", FP8_CONFIG, {"num_key_value_heads": 4}),
+        ("gemma2", FP8_CONFIG, {}),
+        (
+            "qwen2_moe",
+            {"quant_method": "awq", "group_size": 32},
+            {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 64},
+        ),
+        (
+            "qwen3",
+            GPTQ_CONFIG | {"lm_head": True, "dynamic": {r"-:.*1\.mlp\.up": {}}},
+            {"num_hidden_layers": 2},
+        ),
+    ],
+)
+def test_the_manifest_from_init_is_just_what_patch_needs(
+    model_type, quantization, options, tiny_model, kgen, device
+):
+    write_config(tiny_model(model_type, torch.float16, **SIZES | options), quantization)
+    assert kgen("init", "--model", ".").exit_code == kgen("render").exit_code == 0
+    model = building.build(config.read("."), device)
+    expected, patch = logits(model), library.patch(model, "generated")
+    assert_close(logits(model), expected)
+    assert packed_calls(patch) and not patch.fallbacks
+
+    for name, reason in patch.left.items():
+        assert name == "model.embed_tokens" or "each needs a launch" in reason
+    for layer in model.model.layers:  # which so goes module by module
+        layer.self_attn.o_proj.register_forward_hook(lambda *_: None)
+    assert_close(logits(model), expected)
+    used = {*patch.calls, *patch.swapped["generate"].split(", ")}
+    assert used == {path.stem for path in Path("generated").glob("*.py")}
+
+
+def test_init_covers_orders_that_differ_and_orders_that_do_not(tiny_model, kgen, device):
+    write_config(tiny_model("llama", torch.float16, **SIZES), GPTQ_CONFIG | {"desc_act": True})
+    assert kgen("init", "--model", ".").exit_code == kgen("render").exit_code == 0
+    for change in (reorder(), reorder("self_attn.k_proj", "mlp.up_proj")):
+        change(model := building.build(config.read("."), device))
+        assert "generate" in library.patch(model, "generated").swapped
+
+
+@pytest.mark.parametrize(
+    ("keys", "options", "words"),
+    [
+        ({"quantization_config": GPTQ_CONFIG | {"bits": 3}}, [], "quantization_config.bits"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, [], "bitsandbytes"),
+        ({"intermediate_size": 100}, [], "down_proj"),
+        ({"model_type": "gpt2"}, [], "no description"),
+        ({"dtype": "float32"}, [], "--dtype"),
+        ({}, ["--tp", 2], "--tp"),
+        ({}, ["--training"], "--training"),
+    ],
+)
+def test_init_names_what_it_cannot_serve(keys, options, words, tiny_model, kgen):
+    write_config(tiny_model("llama", torch.float16, **SIZES), GPTQ_CONFIG, **keys)
+    assert_refused(kgen("init", "--model", ".", *options), words)

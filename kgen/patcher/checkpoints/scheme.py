@@ -38,9 +38,10 @@ class Scheme(NamedTuple):
         """Of a module whose tensors show that it is quantized. It may go by several names."""
         return next((form for rule, form in self.rules if any(map(rule.match, names))), None)
 
-    def packing_of(self, name: str) -> Packing | None:
+    def packing_of(self, *names: str) -> Packing | None:
         """What the config alone lets one expect of a linear layer."""
-        form = None if any(each.match(name) for each in self.left_out) else self.form_of(name)
+        is_left_out = any(each.match(name) for each in self.left_out for name in names)
+        form = None if is_left_out else self.form_of(*names)
         return form.packing if form else None
 
 

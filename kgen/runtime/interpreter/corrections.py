@@ -16,7 +16,6 @@ from kgen.runtime.interpreter.wrapping import Builder, Handle, Patch, wraps
 # Inline assembly by its first word. Each takes the operands as arrays.
 _INSTRUCTIONS: dict[str, Callable[..., np.ndarray[Any, Any]]] = {
     "tanh.approx.f32": np.tanh,
-    "fma.rn.f32": lambda a, b, c: a.astype(np.float64) * b + c,
     "prefetch.global.L2": lambda address, *_: np.zeros(address.shape),
 }
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod")
