@@ -24,7 +24,9 @@
 # zero_points = false
 # act_order = false
 # fp8_activations = true
-# checksum = "7be9a6c0e6d8e80c"
+# fp8_input = false
+# fp8_output = false
+# checksum = "7afecc0a3d0ce8e6"
 # ///
 """A linear layer from 14336 to 4096 features, with fp8 weights.
 
@@ -169,6 +171,19 @@ def _finish_dots():
     """
     if tl.target_info.cuda_capability_geq(9) and not tl.target_info.cuda_capability_geq(10):
         tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def _scaled_for_fp8(groups):
+    """Each row of float32 `groups` brought within 448 = 1.75 * 2^8, and the scales that undo that.
+
+    A scale is the least power of two that does. So it scales exactly and is never zero. It is
+    infinite for a group that holds an infinity.
+    """
+    largest = tl.max(tl.abs(groups), axis=1, keep_dims=True).to(tl.int32, bitcast=True)
+    exponent = tl.maximum((largest + 0x1FFFFF) >> 23, 9)
+    scales = (exponent << 23).to(tl.float32, bitcast=True) * 2.0**-8
+    return groups * ((262 - exponent) << 23).to(tl.float32, bitcast=True), scales
 
 
 class Span(NamedTuple):
@@ -389,9 +404,12 @@ def _unpacking_loop(a_strip, strips, start, stop, BLOCK_M: tl.constexpr, BLOCK_K
 @triton.jit
 def _promoted(products, scale, sums):
     """An FMA that stays before the next dot. After it, two dots' results would not fit."""
-    return tl.inline_asm_elementwise(
-        "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [products, scale, sums], tl.float32, False, 1
-    )
+    if tl.target_info.cuda_capability_geq(8, 9):
+        FMA: tl.constexpr = "fma.rn.f32 $0, $1, $2, $3;"
+        operands = [products, scale, sums]
+        return tl.inline_asm_elementwise(FMA, "=f,f,f,f", operands, tl.float32, False, 1)
+    else:
+        return products * scale + sums
 
 
 @triton.jit
@@ -402,16 +420,15 @@ def _step_scales(weight_strip, step, SHARED: tl.constexpr):
 
 
 @triton.jit
-def _fp8_loop(a_strip, a_scales, end_row, strips, start, stop, SHARED: tl.constexpr):
+def _fp8_loop(a_strip, a_scales, strips, start, stop, SHARED: tl.constexpr):
     """Each step's sum is scaled on its own. That also takes it out of the cores' low precision."""
     sums = (tl.zeros((a_scales.shape[0], strips[0][3].shape[0]), tl.float32),) * len(strips)
     # Triton loads ahead only what goes into a dot, so each step loads the next one's scales.
-    a_scales += tl.cast(start, tl.int64) * end_row
-    next_a_scale = tl.load(a_scales, start < stop, other=0.0)
+    next_a_scale = tl.load(a_scales + start, start < stop, other=0.0)
     next_scales = [_step_scales(strip, start, SHARED) for strip in strips]
     for step in range(start, stop):
-        a_scale, a_scales = next_a_scale, a_scales + end_row
-        next_a_scale = tl.load(a_scales, step + 1 < stop, other=0.0)
+        a_scale = next_a_scale
+        next_a_scale = tl.load(a_scales + step + 1, step + 1 < stop, other=0.0)
         scales = next_scales
         next_scales = [_step_scales(strip, step + 1, SHARED) for strip in strips]
         blocks = [_load(strip[1], step * 128, K) for strip in strips]
@@ -443,10 +460,11 @@ def _accumulate(
     row = _rows(first, end_row, BLOCK_M)
     a_strip = _strip(A[0], descriptors[0], first, row, K, BLOCK_K)
     strips = _weight_strips(B, descriptors[1:], place, PARTS, BLOCK_N, BLOCK_K)
+    IS_WHOLE: tl.constexpr = not _is_ragged(PARTS, BLOCK_N)
+    SHARED: tl.constexpr = IS_WHOLE and min(BLOCK_N, STRIP) <= 128
+    a_scales = A[1] + row.to(tl.int64) * (K // 128)
     if A[0][0].dtype.element_ty.is_fp8():
-        IS_WHOLE: tl.constexpr = not _is_ragged(PARTS, BLOCK_N)
-        SHARED: tl.constexpr = IS_WHOLE and min(BLOCK_N, STRIP) <= 128
-        sums = _fp8_loop(a_strip, A[1] + row, end_row, strips, start, stop, SHARED)
+        sums = _fp8_loop(a_strip, a_scales, strips, start, stop, SHARED)
     else:
         sums = _unpacking_loop(a_strip, strips, start, stop, BLOCK_M, BLOCK_K)
     blocks = ()
@@ -476,7 +494,7 @@ def _elements(block, top, end_row, span, RAGGED: tl.constexpr):
 
 @triton.jit
 def round_kernel(a_ptr, out_ptr, scales_ptr, a_strides, PDL: tl.constexpr):
-    """One row of A in FP8. Its scales are a column of `[K / 128, rows]`."""
+    """One row of A in FP8, with a scale for each 128 columns."""
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
@@ -485,15 +503,10 @@ def round_kernel(a_ptr, out_ptr, scales_ptr, a_strides, PDL: tl.constexpr):
     column = group * 128 + tl.arange(0, 128)[None, :]
     for k in tl.static_range(0, K, NORM_BLOCK):
         a = tl.load(_address(A, row, k + column, K), k + column < K, other=0.0).to(tl.float32)
-        # The least power of two that brings a group within 448 = 1.75 * 2^8. It scales exactly,
-        # is never zero, and is infinite for a group that holds an infinity.
-        largest = tl.max(tl.abs(a), axis=1, keep_dims=True).to(tl.int32, bitcast=True)
-        exponent = tl.maximum((largest + 0x1FFFFF) >> 23, 9)
-        scale = (exponent << 23).to(tl.float32, bitcast=True) * 2.0**-8
-        a *= ((262 - exponent) << 23).to(tl.float32, bitcast=True)
+        a, scale = _scaled_for_fp8(a)
         tl.store(_address((out_ptr, None), row, k + column, K), a, k + column < K)
-        step = (k // 128 + group).to(tl.int64)
-        tl.store(scales_ptr + step * tl.num_programs(0) + row, scale, step < K // 128)
+        step = k // 128 + group
+        tl.store(_address((scales_ptr, None), row, step, K // 128), scale, step < K // 128)
 
 
 @triton.jit
@@ -730,7 +743,8 @@ def warmup(
         sizes += [smallest, max(min(limit, filling), smallest)]
         smallest = limit + 1
     for rows in sizes:
-        A, out = new(rows, K.value), new(rows, N.value)
+        A = new(rows, K.value)
+        out = new(rows, N.value)
         _multiply(A, B, scales, out)
 
 
@@ -779,7 +793,7 @@ def _check_blocks(B: list, scales: list) -> None:
 def _rounded(A, strides: tuple, rows: int, tile: GemmTile) -> tuple:
     """The rows in FP8, their scales, and the strides with theirs in place of A's."""
     out = _empty(A, (rows, K.value), torch.float8_e4m3fn)
-    scales = _empty(A, (K.value // 128, rows), torch.float32)
+    scales = _empty(A, (rows, K.value // 128), torch.float32)
     tensors, variant = (A, out, scales), None if strides[0] else ()
     _launch(round_kernel, tile, (rows, 1, 1), tensors, strides[:1], variant)
     return out, scales, ((K.value, 1), *strides[1:]) if strides[0] else strides

@@ -24,7 +24,9 @@
 # zero_points = false
 # act_order = false
 # fp8_activations = false
-# checksum = "5cec5ec7dac0c1cf"
+# fp8_input = false
+# fp8_output = false
+# checksum = "d677f8850ef65381"
 # ///
 """A linear layer from 14336 to 4096 features, with int4 weights.
 
@@ -710,7 +712,8 @@ def warmup(
         sizes += [smallest, max(min(limit, filling), smallest)]
         smallest = limit + 1
     for rows in sizes:
-        A, out = new(rows, K.value), new(rows, N.value)
+        A = new(rows, K.value)
+        out = new(rows, N.value)
         _multiply(A, B, scales, out)
 
 
