@@ -83,6 +83,31 @@ def test_a_format_gives_the_weights_that_its_makers_read(name, write, monkeypatc
     assert sum(isinstance(module, PackedLinear) for _, module in linears) == 7
 
 
+@pytest.mark.parametrize(
+    ("name", "model_type"),
+    [
+        ("gptq, act order", "qwen2"),
+        ("awq", "mixtral"),
+        ("fp8 blocks", "qwen3_moe"),
+        ("ct int4", "llama"),
+        *(pytest.param(name, "qwen3", marks=pytest.mark.slow) for name in FORMATS),
+    ],
+)
+def test_the_kernels_give_the_logits_and_tokens_of_the_twin(name, model_type, write, launches):
+    folder, twin_folder = write(name, model_type)
+    model = library.load(folder, strict=True)
+    twin = type(model).from_pretrained(twin_folder).to(model.device)
+    torch.testing.assert_close(logits(model), logits(twin), rtol=1e-2, atol=1e-2)
+
+    ids = torch.tensor([[5, 9, 2]], device=model.device)
+    options = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
+    got, expected = model.generate(ids, **options), twin.generate(ids, **options)
+    torch.testing.assert_close(got.logits, expected.logits, rtol=1e-2, atol=1e-2)
+    assert torch.equal(got.sequences, expected.sequences)
+    assert launches["quantized_gemm"] and launches["decode_attention"]
+    assert bool(launches["moe"]) == bool(ARCHITECTURES[model_type].experts)
+
+
 def test_fp8_blocks_are_those_of_transformers_loader(write, device):
     folder, _ = write("fp8 blocks")
     keys = transformers.FineGrainedFP8Config(weight_block_size=(32, 64), dequantize=True)
