@@ -140,6 +140,17 @@ def test_lora(patched_first, tiny_model, batch):
     assert families(patch) == {"rmsnorm", "rope", "gemm_gated", "linear"}
 
 
+def test_lora_on_every_projection_beside_a_trained_head(tiny_model, batch):
+    peft = pytest.importorskip("peft")
+    options = {"target_modules": "all-linear", "modules_to_save": ["lm_head"]}
+    model = tiny_model("qwen3", **SMALL)
+    model = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **options)).train()
+    expected = step(model, batch)
+    patch = library.patch(model, training=True, strict=True)
+    assert_same(step(model, batch), expected)
+    assert families(patch) == {"rmsnorm", "rope"}
+
+
 def test_the_trainer_accumulates_batches_of_unequal_lengths(tiny_model, tmp_path, device):
     texts = [[5, 9, 4], [7, 11, 3], [2, 6, 1], [8, 8, 3]]
     data = [{"input_ids": t, "labels": [-100] * (i % 3) + t[i % 3 :]} for i, t in enumerate(texts)]
@@ -218,9 +229,10 @@ def test_what_changes_after_the_patch_is_obeyed(tiny_model, batch):
     assert len(patch.fallbacks) == 2
 
 
-def test_shifted_labels_and_a_count(tiny_model, batch):
+@pytest.mark.parametrize("count", [11, torch.tensor([[11]])], ids=["number", "tensor"])
+def test_shifted_labels_and_a_count(count, tiny_model, batch):
     model = tiny_model(**QWEN).train()
-    options = {"shift_labels": batch["labels"].flip(1).contiguous(), "num_items_in_batch": 11}
+    options = {"shift_labels": batch["labels"].flip(1).contiguous(), "num_items_in_batch": count}
     expected = step(model, batch, **options)
     library.patch(model, training=True, strict=True)
     assert_same(step(copy.deepcopy(model), batch, **options), expected)

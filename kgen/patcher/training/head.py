@@ -99,7 +99,8 @@ class HeadAndLoss(guard.TrainingSwap):
             _scope.head, _scope.score, _scope.loss = None, None, None
         rest = {name: value for name, value in output.items() if name != "logits"}
         if not isinstance(loss, Declined):
-            return type(output)(loss=loss, **rest)
+            shape = getattr(count, "shape", ())  # as dividing by it would leave it
+            return type(output)(loss=loss.reshape(shape), **rest)
         patch.count_fallback(model, loss.reason)
         loss = self._stock_loss(output.logits, labels, model.config.vocab_size, **keywords)
         return type(output)(loss=loss, logits=output.logits, **rest)
