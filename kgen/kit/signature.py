@@ -190,7 +190,8 @@ class Signature:
 
     def _check_gradients(self, gradients: Gradients) -> None:
         is_written = any(tensor.is_written for tensor in self.tensors.values())
-        if is_written or self.coerce or self.launcher_allocates or self.method_with is not None:
+        allocates = self.launcher_allocates and not gradients.keeps  # `_f_keeping` never does
+        if is_written or self.coerce or allocates or self.method_with is not None:
             raise ValueError("gradients need a function that neither writes nor converts arguments")
         if gradients.keeps and len(self.results) > 1:
             raise ValueError("gradients can keep tensors only beside a single result")

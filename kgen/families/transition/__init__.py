@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from kgen.families.transition.parameters import TransitionParameters
 from kgen.families.transition.tiles import GatedTile, Tile, TransitionStage
 from kgen.kit.family import Family, Stage
-from kgen.kit.pairs import packing
+from kgen.kit.pairs import backward, packing
 from kgen.kit.signature import Signature
 
 if TYPE_CHECKING:
@@ -17,11 +17,17 @@ class Transition(Family[TransitionParameters]):
     name = "transition"
     summary = "A Pairformer's transition: norm, SwiGLU or ReLU, and the projection back"
     parameters_type = TransitionParameters
-    tile_types = (Tile, GatedTile)
+    tile_types = (Tile, GatedTile, *backward.TILE_TYPES)
+    optional_stages = ("activation", *backward.STAGES)
     template = "transition.py.jinja"
+    backward_template = "backward/transition.py.jinja"
 
     def stages(self, parameters: TransitionParameters) -> Sequence[Stage[Any]]:
-        return [TransitionStage(parameters)]
+        p, rows = parameters, 512**2
+        if not p.backward:
+            return [TransitionStage(p)]
+        activation = backward.linear_stage(p, "activation", "transition", rows)
+        return [TransitionStage(p), *backward.shared_stages(p, rows), activation]
 
     def signatures(self, parameters: TransitionParameters) -> Sequence[Signature]:
         return parameters.signatures
@@ -46,6 +52,7 @@ class Transition(Family[TransitionParameters]):
             "tanh_parameter": ", TANH: tl.constexpr" * p.gated,
             "tanh_argument": ", TANH" * p.gated,
             "first_rows": "up and half of gate" if p.gated else "up",
+            "layers": ["up", "gate"] if p.gated else ["up"],
             "down_at": p.down_at,
             "down_bias_at": p.down_bias_at,
             "pack_grid": (p.padded_hidden // packing.PACK_ROWS, 1, 1),

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from kgen.kit import fields
 from kgen.kit.dtypes import DType
+from kgen.kit.family import backward_field
 from kgen.kit.pairs import packing
+from kgen.kit.pairs.backward import check_backward, gradients
 from kgen.kit.signature import Prepared, Scalar, Signature, Tensor
 
 WIDEST_BLOCK = 64  # of hidden channels
@@ -25,6 +27,10 @@ class TransitionParameters:
     bias: bool = fields.flag("Every linear layer has a bias.", affects_speed=False)
     eps: float = fields.real("Of the norm.", 1e-12, 1, 1e-5, affects_speed=False)
     split_products: bool = packing.split_products_field()
+    backward: bool = backward_field()
+
+    def __post_init__(self) -> None:
+        check_backward(self)
 
     @property
     def gated(self) -> bool:
@@ -67,5 +73,6 @@ class TransitionParameters:
             results={"y": Tensor("... DIM", self.dtype)},
             sizes={"DIM": self.dim},
             launcher="_transition",
+            gradients=gradients(self),
         )
         return run, pack

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from kgen.families.triangle_attention import tiles
+from kgen.families.triangle_attention import backward, tiles
 from kgen.families.triangle_attention.parameters import TriangleAttentionParameters
 from kgen.families.triangle_attention.signatures import signatures
 from kgen.families.triangle_attention.variables import variables
@@ -18,11 +18,14 @@ class TriangleAttention(Family[TriangleAttentionParameters]):
     name = "triangle_attention"
     summary = "AlphaFold's triangle attention: the whole module, and its core"
     parameters_type = TriangleAttentionParameters
-    tile_types = (tiles.FrontTile, tiles.CoreTile, tiles.BackTile)
+    tile_types = (tiles.FrontTile, tiles.CoreTile, tiles.BackTile, *backward.TILE_TYPES)
+    optional_stages = backward.STAGES
     template = "triangle_attention.py.jinja"
+    backward_template = "backward/triangle_attention.py.jinja"
 
     def stages(self, parameters: TriangleAttentionParameters) -> Sequence[Stage[Any]]:
-        return [tiles.Front(parameters), tiles.Core(parameters), tiles.Back(parameters)]
+        p = parameters
+        return [tiles.Front(p), tiles.Core(p), tiles.Back(p), *backward.stages(p)]
 
     def signatures(self, parameters: TriangleAttentionParameters) -> Sequence[Signature]:
         return signatures(parameters)
@@ -40,7 +43,8 @@ class TriangleAttention(Family[TriangleAttentionParameters]):
     def template_variables(
         self, parameters: TriangleAttentionParameters, tiles: Mapping[str, Sequence[Any]]
     ) -> Mapping[str, Any]:
-        return variables(parameters, any(tile.tanh for tile in tiles["back"]))
+        any_tanh = any(tile.tanh for tile in tiles["back"])
+        return variables(parameters, any_tanh) | backward.variables(parameters)
 
 
 FAMILIES = (TriangleAttention(),)

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from kgen.kit import fields
 from kgen.kit.dtypes import DType
-from kgen.kit.family import next_power_of_two
+from kgen.kit.family import backward_field, next_power_of_two
 from kgen.kit.pairs import packing
+from kgen.kit.pairs.backward import check_backward
 
 NARROWEST_DOT = 16
 MOST_KEYS = 256  # in a block
@@ -32,6 +33,10 @@ class TriangleAttentionParameters:
     bias: bool = fields.flag("gate and to_out have a bias, as in OpenFold.", affects_speed=False)
     eps: float = fields.real("Of the norm.", 1e-12, 1, 1e-5, affects_speed=False)
     split_products: bool = packing.split_products_field()
+    backward: bool = backward_field()
+
+    def __post_init__(self) -> None:
+        check_backward(self)
 
     @property
     def narrowest(self) -> int:

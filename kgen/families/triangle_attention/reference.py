@@ -52,7 +52,7 @@ class Builtin(Layers):
         mask: torch.Tensor | None,
         scale: float,
     ) -> torch.Tensor:
-        logits = (q * scale) @ k.mT + bias
+        logits = self.round_gradient((q * scale) @ k.mT) + bias
         if mask is not None:
             # Even in float64 this absorbs the logits, as -1e9 does in a model's dtype.
             logits += (mask.to(q.dtype) - 1) * min(1e30, torch.finfo(q.dtype).max / 2)

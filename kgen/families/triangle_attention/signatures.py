@@ -2,7 +2,7 @@
 
 from kgen.families.triangle_attention.parameters import TriangleAttentionParameters
 from kgen.kit.dtypes import DType, Storage
-from kgen.kit.pairs import packing
+from kgen.kit.pairs import backward, packing
 from kgen.kit.signature import Prepared, Scalar, Signature, Tensor
 
 
@@ -20,6 +20,7 @@ def signatures(p: TriangleAttentionParameters) -> tuple[Signature, ...]:
         results={"y": Tensor("... n n DIM", p.dtype)},
         sizes={"DIM": p.dim},
         launcher="_update",
+        gradients=backward.gradients(p),
     )
     keys = Tensor("... lines HEADS keys HEAD_DIM", p.compute_dtype, strided=True)
     bias_dtypes = tuple(dict.fromkeys((p.compute_dtype, DType.FLOAT32)))

@@ -8,8 +8,8 @@ from kgen.families.trimul.layout import Layout
 from kgen.families.trimul.parameters import TriMulParameters
 from kgen.families.trimul.signatures import signatures
 from kgen.families.trimul.variables import variables
-from kgen.kit.dtypes import DType
 from kgen.kit.family import Family, Stage
+from kgen.kit.pairs import backward
 from kgen.kit.signature import Signature
 
 if TYPE_CHECKING:
@@ -26,15 +26,18 @@ class TriMul(Family[TriMulParameters]):
         tiles.StreamedFrontTile,
         tiles.StreamedBackTile,
         tiles.ProductTile,
+        *backward.TILE_TYPES,
     )
+    optional_stages = ("gates", *backward.STAGES)
     template = "trimul.py.jinja"
+    backward_template = "backward/trimul.py.jinja"
 
     def stages(self, parameters: TriMulParameters) -> Sequence[Stage[Any]]:
-        layout = Layout(parameters)
-        if layout.resident:
-            return [tiles.ResidentFront(layout), tiles.ResidentBack(layout)]
-        product = [tiles.Product(layout)] if parameters.compute_dtype == DType.FLOAT32 else []
-        return [tiles.StreamedFront(layout), *product, tiles.StreamedBack(layout)]
+        p, n = parameters, 512
+        if not p.backward:
+            return tiles.stages(Layout(p))
+        gates = backward.linear_stage(p, "gates", "trimul", n)
+        return [*tiles.stages(Layout(p)), *backward.shared_stages(p, n), gates]
 
     def signatures(self, parameters: TriMulParameters) -> Sequence[Signature]:
         return signatures(parameters)

@@ -10,6 +10,7 @@ from kgen.families.trimul.signatures import signatures
 from kgen.kit import tensors as kinds
 from kgen.kit.derived import Recipe
 from kgen.kit.derived.cases import DerivedCases
+from kgen.kit.derived.gradient_cases import GradientCases
 from kgen.kit.dtypes import DType, Storage
 from kgen.kit.harness import Case, Compiled, Implementation, Promise, Reach, Workload
 from kgen.kit.pairs.harness import TriangleHarness, fractions, some_lines_masked
@@ -65,6 +66,8 @@ class TriMulHarness(TriangleHarness):
         """Both entry points run the same kernels, so the second has only its host code tried."""
         run, in_place = (DerivedCases(self, signature) for signature in self.signatures[:2])
         yield from run.all(limits)
+        if self.parameters.backward:
+            yield from GradientCases(self, self.signatures[0]).all()
         yield from (
             replace(case, compiled=False, everywhere=False)
             for case in (*in_place.sizes(limits), *in_place.layouts())

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 from kgen.kit import fields
 from kgen.kit.dtypes import DType
+from kgen.kit.family import backward_field
 from kgen.kit.pairs import packing
+from kgen.kit.pairs.backward import check_backward
 
 _SIXTEEN_BITS = fields.Derived(
-    "bfloat16 for a bfloat16 x, else float16",
-    lambda values: DType.BFLOAT16 if values["dtype"] == DType.BFLOAT16 else DType.FLOAT16,
+    "bfloat16 for a bfloat16 x or with backward, else float16",
+    lambda v: DType.BFLOAT16 if v["dtype"] == DType.BFLOAT16 or v["backward"] else DType.FLOAT16,
 )
 
 
@@ -18,6 +20,7 @@ class TriMulParameters:
     # With fewer, all of a pair's gates can close at once, and leave it nothing but underflow.
     hidden_dim: int = fields.integer("Channels of the triangle product.", 16, 256, 128)
     dtype: DType = fields.dtype("Of x and y.", DType.FLOAT32)
+    backward: bool = backward_field()
     compute_dtype: DType = fields.dtype("Of the intermediates and the dots.", _SIXTEEN_BITS)
     direction: str = fields.choice(
         "outgoing sums a[i, k] * b[j, k], and incoming a[k, i] * b[k, j].",
@@ -33,6 +36,9 @@ class TriMulParameters:
     bias: bool = fields.flag("Every linear layer has a bias, as in OpenFold.", affects_speed=False)
     eps: float = fields.real("Of both norms.", 1e-12, 1, 1e-5, affects_speed=False)
     split_products: bool = packing.split_products_field()
+
+    def __post_init__(self) -> None:
+        check_backward(self)
 
     @property
     def gates_hidden(self) -> bool:

@@ -2,7 +2,7 @@
 
 from kgen.families.trimul.layout import Layout
 from kgen.families.trimul.parameters import TriMulParameters
-from kgen.kit.pairs import packing
+from kgen.kit.pairs import backward, packing
 from kgen.kit.signature import Prepared, Scalar, Signature, Tensor
 
 
@@ -21,6 +21,7 @@ def signatures(p: TriMulParameters) -> tuple[Signature, ...]:
         sizes={"DIM": p.dim},
         launcher="_update",
         launcher_allocates=True,  # late, so that y can have the memory of a and b
+        gradients=backward.gradients(p, keeps=("sides", "t")),
     )
     in_place = Signature(
         name="run_in_place",

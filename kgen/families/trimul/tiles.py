@@ -292,3 +292,10 @@ class Product(_TriMulStage[ProductTile]):
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[ProductTile]:
         for (side, warps), stages in product(((64, 2), (64, 4), (128, 8)), (2, 3)):
             yield ProductTile(side, warps, stages)
+
+
+def stages(layout: Layout) -> list[Stage[Any]]:
+    if layout.resident:
+        return [ResidentFront(layout), ResidentBack(layout)]
+    exact = [Product(layout)] if layout.parameters.compute_dtype == DType.FLOAT32 else []
+    return [StreamedFront(layout), *exact, StreamedBack(layout)]

@@ -85,6 +85,7 @@ def _packing(layout: Layout) -> dict[str, Any]:
             "b": pointers(f"{b}_proj"),
             "b_gate": pointers(f"{b}_gate"),
         },
+        "layers": [f"{b}_proj", f"{b}_gate", f"{a}_proj", f"{a}_gate", "out_gate"],
         "store_for_z": "_store_shuffled" if layout.resident else "_store_rows",
         "out_gate": pointers("out_gate"),
         "to_out": pointers("to_out"),

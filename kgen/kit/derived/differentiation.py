@@ -27,11 +27,15 @@ class Differentiation:
         wanted: Collection[str] | None = None,
         convert: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.detach,
     ) -> None:
-        """`wanted` names the inputs that require a gradient, by default all that may."""
+        """`wanted` names the inputs that require a gradient, by default all that may.
+
+        `convert` is applied to those that are not in a group.
+        """
         signature, arguments = recipe.signature, recipe.arguments(tensors)
         self.inputs: dict[str, torch.Tensor] = {}
         for name in filter(signature.has_gradient, signature.arguments):
-            arguments[name] = tree_map_only(torch.Tensor, convert, arguments[name])
+            own = convert if name in signature.tensors else torch.Tensor.detach
+            arguments[name] = tree_map_only(torch.Tensor, own, arguments[name])
             self.inputs |= named_leaves(arguments[name], name)
         if wanted is not None:
             self.inputs = {name: self.inputs[name] for name in wanted}

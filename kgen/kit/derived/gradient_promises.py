@@ -99,7 +99,9 @@ class GradientPromises:
         passes = make(convert=widened)
         with torch.autocast(kind, dtype):
             got = passes.both()
-        wide = {name: widened(each) for name, each in expected.items() if name != "forward"}
+        wide = {
+            f"grad {n}": expected[f"grad {n}"].to(each.dtype) for n, each in passes.inputs.items()
+        }
         expect_same_bits(got, {**expected, **wide}, "under autocast")
 
     def _compiled(self, make: Make) -> None:

@@ -43,6 +43,7 @@ class TriangleHarness(PairHarness):
     bench_sizes = (256, 384, 512, 768, 1001, 1024)
     sample_sizes = (3, 17, 150)
     normal_size, value_size, layout_size = 5, 3, 3
+    gradient_size, largest_gradient_size = 9, 150
 
     def describe(self, size: int) -> str:
         return f"N = {size}"

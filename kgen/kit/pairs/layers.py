@@ -1,6 +1,6 @@
 """Norms and linear layers in torch, for a reference that rounds as 16-bit products do."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from kgen.kit.dtypes import DType
 from kgen.kit.tensors import torch_dtype
 
 Weights = Mapping[str, torch.Tensor]
+Rounder = Callable[[torch.Tensor], torch.Tensor]
 
 
 def tolerance(narrowest: int, compute_dtype: DType) -> Tolerance:
@@ -38,9 +39,13 @@ class Layers:
     def linear(self, x: torch.Tensor, weights: Weights, layer: str) -> torch.Tensor:
         weight, bias = weights[f"{layer}.weight"].to(x.dtype), weights.get(f"{layer}.bias")
         bias = None if bias is None else bias.to(x.dtype)
-        return F.linear(self.round(x), self.round(weight), bias)
+        return self.round_gradient(F.linear(self.round(x), self.round(weight), bias))
 
     def round(self, value: torch.Tensor) -> torch.Tensor:
+        return value
+
+    def round_gradient(self, value: torch.Tensor) -> torch.Tensor:
+        """For a product's result, whose gradient is an operand of the backward products."""
         return value
 
 
@@ -57,9 +62,26 @@ class RoundedLayers(Layers):
         return [type(self)(self.parameters, 2 ** (n / 17)) for n in range(1, 17) if is_tiny]
 
     def round(self, value: torch.Tensor) -> torch.Tensor:
+        return _Rounding.apply(value, self._rounded, self._rounded)
+
+    def round_gradient(self, value: torch.Tensor) -> torch.Tensor:
+        return _Rounding.apply(value, torch.clone, self._rounded) if value.requires_grad else value
+
+    def _rounded(self, value: torch.Tensor) -> torch.Tensor:
         """To compute_dtype's precision but not its range, since overflow is no excuse."""
         if value.dtype == torch.float64:
             return value
         mantissa, exponent = torch.frexp(value * self._grid)
         rounded = mantissa.to(torch_dtype(self.parameters.compute_dtype))
         return torch.ldexp(rounded.float(), exponent) / self._grid
+
+
+class _Rounding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: torch.Tensor, forward: Rounder, backward: Rounder) -> torch.Tensor:
+        ctx.rounder = backward
+        return forward(value)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return ctx.rounder(gradient), None, None

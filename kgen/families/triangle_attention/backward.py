@@ -1,0 +1,48 @@
+"""The backward pass of triangle attention: its stages, and the numbers in its template."""
+
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from kgen.families.triangle_attention.parameters import MOST_KEYS, TriangleAttentionParameters
+from kgen.kit import fields
+from kgen.kit.dtypes import DType
+from kgen.kit.family import Stage, num_warps_field
+from kgen.kit.pairs import backward
+from kgen.kit.pairs.tiles import num_stages_field
+
+_TIMED_AT = 512
+_TEMPLATES = {"gate": "gate", "queries": "core", "keys": "core", "bias": "core"}
+
+
+@dataclass(frozen=True)
+class LogitsTile:
+    block_queries: int = fields.power_of_two("Queries in a block of logits.", 16, MOST_KEYS)
+    block_keys: int = fields.power_of_two("Keys in a block of logits.", 16, MOST_KEYS)
+    num_warps: int = num_warps_field()
+    num_stages: int = num_stages_field()
+
+
+TILE_TYPES = (LogitsTile, *backward.TILE_TYPES)
+STAGES = (*_TEMPLATES, *backward.STAGES)
+
+
+def stages(p: TriangleAttentionParameters) -> list[Stage[Any]]:
+    if not p.backward:
+        return []
+    row_bytes = p.padded_head * p.compute_dtype.itemsize
+    if p.compute_dtype == DType.FLOAT32:
+        usual = LogitsTile(32, 32, 4, 1)
+    else:
+        usual = LogitsTile(64, 64, 4, 3) if row_bytes <= 64 else LogitsTile(64, 32, 4, 2)
+    shapes = ((64, 32, 4), (32, 64, 4), (64, 64, 4), (128, 32, 4), (32, 128, 4), (128, 64, 8))
+    others = [LogitsTile(*shape, stages) for shape, stages in product(shapes, (2, 3))]
+    own = [
+        backward.BackwardStage(name, f"triangle_attention/{template}", usual, others, _TIMED_AT)
+        for name, template in _TEMPLATES.items()
+    ]
+    return [*backward.shared_stages(p, _TIMED_AT), *own]
+
+
+def variables(p: TriangleAttentionParameters) -> dict[str, Any]:
+    return {"group_lines": 16, "gate_depth": 64 // p.compute_dtype.itemsize}

@@ -1,0 +1,88 @@
+"""What the backward passes of a Pairformer's modules share: their gradients and their stages."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, TypeVar
+
+from kgen.kit import fields
+from kgen.kit.dtypes import DType
+from kgen.kit.errors import KgenError
+from kgen.kit.family import OneTile, Stage, num_warps_field
+from kgen.kit.pairs.packing import Parameters
+from kgen.kit.pairs.tiles import num_stages_field, programs_field
+from kgen.kit.signature import Gradients
+
+TileT = TypeVar("TileT")
+
+
+@dataclass(frozen=True)
+class NormTile:
+    block: int = fields.power_of_two("Values in a tile of whole rows.", 2048, 16_384)
+    programs: int = programs_field()
+    num_warps: int = num_warps_field()
+
+
+@dataclass(frozen=True)
+class LinearTile:
+    block_pairs: int = fields.power_of_two("Pairs in a program.", 16, 256)
+    block_channels: int = fields.power_of_two("Channels of a layer's result in a program.", 16, 128)
+    block_depth: int = fields.power_of_two("Channels of its input in one dot.", 16, 128)
+    num_warps: int = num_warps_field()
+    num_stages: int = num_stages_field()
+
+
+@dataclass(frozen=True)
+class MatmulTile:
+    block_side: int = fields.power_of_two("Rows and columns of a product in a program.", 16, 128)
+    block_depth: int = fields.power_of_two("Terms of its sums in one dot.", 16, 128)
+    num_warps: int = num_warps_field()
+    num_stages: int = num_stages_field()
+
+
+TILE_TYPES = (NormTile, LinearTile, MatmulTile)
+STAGES = ("norm", "matmul")
+
+
+class BackwardStage(OneTile[TileT]):
+    backward = True
+
+    def __init__(
+        self, name: str, template: str, usual: TileT, others: Iterable[TileT], timed_at: int
+    ) -> None:
+        super().__init__(name, usual, others, (timed_at,))
+        self.templates = (f"backward/{template}.py.jinja",)
+
+
+def check_backward(p: Parameters) -> None:
+    if p.backward and p.compute_dtype == DType.FLOAT16:
+        raise KgenError("backward: gradients need the range of a bfloat16 or float32 compute_dtype")
+
+
+def gradients(p: Parameters, keeps: tuple[str, ...] = ()) -> Gradients | None:
+    found = Gradients(of=("x", "weights"), saves=("x", "mask", "weights"), keeps=keeps)
+    return found if p.backward else None
+
+
+def shared_stages(p: Parameters, timed_at: int) -> list[Stage[Any]]:
+    shapes = product((2048, 4096, 8192), (2, 4), (4, 8))
+    norms = [NormTile(*shape) for shape in shapes]
+    stages: list[Stage[Any]] = [
+        BackwardStage("norm", "pairs/norm", NormTile(4096, 2, 8), norms, timed_at)
+    ]
+    if p.compute_dtype == DType.FLOAT32:
+        usual = MatmulTile(64, 32 if p.split_products else 16, 4, 2)
+        others = [MatmulTile(side, d, side // 16, 3) for side, d in product((64, 128), (16, 32))]
+        stages.append(BackwardStage("matmul", "pairs/products", usual, others, timed_at))
+    return stages
+
+
+def linear_stage(p: Parameters, name: str, template: str, timed_at: int) -> Stage[Any]:
+    """For a kernel that computes linear layers again, and differentiates what follows them."""
+    is_exact = p.compute_dtype == DType.FLOAT32
+    usual = LinearTile(64, 32, 16, 4, 2) if is_exact else LinearTile(64, 64, 64, 4, 2)
+    shapes = product((64, 128), (32, 64, 128), (1, 2))
+    others = [
+        LinearTile(rows, width, usual.block_depth, rows // 16, n) for rows, width, n in shapes
+    ]
+    return BackwardStage(name, template, usual, others, timed_at)
