@@ -56,9 +56,7 @@ def _entries(
     if protein is not None:
         if revision or ranks > 1:
             raise KgenError(f"--revision and --tp are not for {source}")
-        if trains:
-            raise KgenError(f"--training is not for {source}")
-        return proteins.entries(protein), [_BEYOND_PAIRS]
+        return proteins.entries(protein, trains), [_BEYOND_PAIRS]
     document = config.read(source, dtype, revision)
     if document.is_described:
         model = config.describe(document)
@@ -67,12 +65,12 @@ def _entries(
             raise KgenError("--training is not for a quantized model")
         trained = training.entries(document) if trains else []
         return [*kernels.entries(model, ranks), *trained], [*others, *kernels.left(model)]
-    if trains:
-        raise KgenError(f"--training: kgen has no description of {document.model_type}")
     if ranks > 1:
         raise KgenError(f"--tp: kgen has no description of how to shard {document.model_type}")
     if protein := proteins.configured(document):
-        return proteins.entries(protein), [_BEYOND_PAIRS]
+        return proteins.entries(protein, trains), [_BEYOND_PAIRS]
+    if trains:
+        raise KgenError(f"--training: kgen has no description of {document.model_type}")
     entries, left = survey.entries(document)
     return entries, [*left, "attention", "generate's loop"]
 

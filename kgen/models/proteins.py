@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from kgen.kit import fields
 from kgen.kit.dtypes import DType
-from kgen.kit.errors import within
+from kgen.kit.errors import KgenError, within
 from kgen.models.config import Document
 from kgen.workspace.starter import Entry
 
@@ -98,7 +98,17 @@ def configured(document: Document) -> Model | None:
     return Model(document.dtype, {"trunk": stack}, {"trunk": (dim, 4 * dim)}, is_alphafold2=True)
 
 
-def entries(model: Model) -> list[Entry]:
+def entries(model: Model, trains: bool = False) -> list[Entry]:
+    if trains and model.dtype == DType.FLOAT16:
+        raise KgenError("--training: a pair stack trains in bfloat16 or float32; give --dtype")
+    inference = _inference_entries(model)
+    trained = [
+        Entry(f"{each.comment}, in training", {**each.keys, "backward": True}) for each in inference
+    ]
+    return inference + trained * trains
+
+
+def _inference_entries(model: Model) -> list[Entry]:
     """Under autocast, a module's input may be in either dtype."""
     is_exact = model.dtype == DType.FLOAT32
     shared: dict[str, Any] = {

@@ -14,7 +14,14 @@ ROPE = {"family": "rope", "heads": 6, "kv_heads": 3, "head_dim": 24}
 FUSED = {"family": "fused_add_rmsnorm", "hidden_size": 2048, "residual": "return"}
 GEMM = {"family": "gemm", "n": 48, "k": 40, "dtype": "bf16"}
 LOSS = {"family": "linear_cross_entropy", "hidden_size": 24, "vocab_size": 700}
+TRIMUL = {"family": "trimul", "dim": 32, "hidden_dim": 16, "gate": "output"}
+ATTENTION = {"family": "triangle_attention", "dim": 32, "heads": 1, "head_dim": 16}
+TRANSITION = {"family": "transition", "dim": 32, "hidden_dim": 48}
+RAGGED = {"dim": 24, "bias": True}
 USUAL = {
+    "trimul": TRIMUL | {"dtype": "bf16"},
+    "triangle attention": ATTENTION,
+    "transition": TRANSITION | {"dtype": "fp32", "compute_dtype": "bf16"},
     "the loss": LOSS,
     "a gated gemm": GEMM | {"epilogue": "silu_mul", "prologue": "rmsnorm"},
     "layernorm": {"family": "layernorm", "hidden_size": 1500},
@@ -22,6 +29,12 @@ USUAL = {
     "rope with norms": ROPE | {"qk_norm": "head", "rotary_dim": 8},
 }
 OTHERS = {
+    "a hidden gate": TRIMUL | RAGGED | {"gate": "hidden", "direction": "incoming"},
+    "a wide trimul": TRIMUL | {"dim": 130, "hidden_dim": 20, "gate": "hidden", "dtype": "fp16"},
+    "an exact trimul": TRIMUL | RAGGED | {"compute_dtype": "fp32"},
+    "the ending node": ATTENTION | RAGGED | {"node": "ending", "heads": 3, "head_dim": 6},
+    "a transposed bias": ATTENTION | {"transpose_bias": True, "dtype": "fp32"},
+    "relu": TRANSITION | RAGGED | {"activation": "relu", "dtype": "fp32"},
     "narrow rows": {"family": "rmsnorm", "hidden_size": 3, "dtype": "fp32"},
     "a sum that is made again": FUSED | {"dtype": "fp16", "weight_dtype": "fp32"},
     "a dropped sum": FUSED | {"residual": "discard", "rounding": "llama"},
@@ -110,3 +123,9 @@ def test_a_file_without_gradients_has_no_trace_of_them(write_kernel):
 def test_what_would_lose_gradients_is_refused(option, kgen):
     result = kgen("render", "fused_add_rmsnorm", "--hidden-size", 64, "--backward", option)
     assert_refused(result, "backward")
+
+
+@pytest.mark.parametrize("family", ["trimul", "triangle_attention", "transition"])
+def test_a_pair_module_does_not_train_in_float16(family, kgen):
+    result = kgen("render", family, "--compute-dtype", "fp16", "--backward")
+    assert_refused(result, "backward", "bfloat16 or float32")

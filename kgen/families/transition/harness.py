@@ -48,9 +48,9 @@ class TransitionHarness(PairHarness):
 
     def workload(self, size: int) -> Workload:
         """As a model calls it: with no mask, and with weights that were packed before."""
-        p, recipe = self.parameters, self.recipe(size).but(prepared=True, dtypes={"mask": None})
-        flops = 2 * size * p.dim * p.hidden_dim * (2 + p.gated)
-        case = self.case(self.describe(size), recipe)
+        p, recipe = self.parameters, self.recipe(size).but(dtypes={"mask": None})
+        flops = self.passes * 2 * size * p.dim * p.hidden_dim * (2 + p.gated)
+        case = self._as_in_a_model(self.describe(size), recipe)
         return replace(super().workload(size), case=case, matrix_flops=flops)
 
     def own_cases(self, limits: Sequence[int]) -> Iterator[Case]:
@@ -62,6 +62,9 @@ class TransitionHarness(PairHarness):
         )
         added = self.recipe(259).but(scalars={"add": True}, layouts={"x": kinds.padded_rows})
         yield self.case("several programs, added to a strided x", added)
+        if self.parameters.backward:
+            chunks = self.recipe(1100).but(scalars={"add": True})
+            yield self.gradient_case("gradients: several chunks", chunks, compiled=False)
         yield self.case("many rows", self.recipe(70_001), reach=Reach.GPU)
 
     def own_promises(self) -> Iterator[Promise]:

@@ -9,7 +9,7 @@ from kgen.kit import fields
 from kgen.kit.dtypes import DType
 from kgen.kit.family import Stage, num_warps_field
 from kgen.kit.pairs import backward
-from kgen.kit.pairs.tiles import num_stages_field
+from kgen.kit.pairs.tiles import maxnreg_field, num_stages_field
 
 _TIMED_AT = 512
 _TEMPLATES = {"gate": "gate", "queries": "core", "keys": "core", "bias": "core"}
@@ -21,6 +21,7 @@ class LogitsTile:
     block_keys: int = fields.power_of_two("Keys in a block of logits.", 16, MOST_KEYS)
     num_warps: int = num_warps_field()
     num_stages: int = num_stages_field()
+    maxnreg: int = maxnreg_field()
 
 
 TILE_TYPES = (LogitsTile, *backward.TILE_TYPES)

@@ -34,19 +34,25 @@ class TriangleAttentionHarness(TriangleHarness):
         """The core's tile also serves `attend`, which takes more shared memory."""
         padded = self.recipe(300).but(values={"mask": _padded}, scalars={"add": True})
         wide = self._heads(2, 300, 300).but(dtypes={"bias": DType.FLOAT32})
-        return [self.sample(150), self.case("padded, added", padded), self.case("attend", wide)]
+        return [
+            self.sample(150),
+            self._ordinary("padded, added", padded),
+            self.case("attend", wide),
+        ]
 
     def workload(self, size: int) -> Workload:
         """As a model calls it: on one whole protein, with weights that were packed before."""
         p, hidden = self.parameters, self.parameters.heads * self.parameters.head_dim
-        recipe = self.recipe(size).but(prepared=True, values={"mask": kinds.constant(1.0)})
-        flops = 2 * size * size * (p.dim * (5 * hidden + p.heads) + 2 * size * hidden)
-        case = self.case(self.describe(size), recipe)
+        recipe = self.recipe(size).but(values={"mask": kinds.constant(1.0)})
+        flops = self.passes * 2 * size * size * (p.dim * (5 * hidden + p.heads) + 2 * size * hidden)
+        case = self._as_in_a_model(self.describe(size), recipe)
         return replace(super().workload(size), case=case, matrix_flops=flops)
 
     def own_cases(self, limits: Sequence[int]) -> Iterator[Case]:
         yield from self._module_cases()
         yield from self._core_cases()
+        if self.parameters.backward:
+            yield from self.own_gradient_cases()
         chunked, padded = {"low_memory": True}, {"mask": _padded}
         for n in (64, 129, 300):
             yield self.case(self.describe(n), self._batch(n, 2), reach=Reach.GPU)

@@ -18,7 +18,7 @@ from kgen.kit.pairs.tiles import (
     block_pairs_field,
     has_tanh,
     is_hopper,
-    is_nvidia,
+    maxnreg_field,
     misfit,
     num_stages_field,
     programs_field,
@@ -53,7 +53,7 @@ class CoreTile:
     group_lines: int = fields.power_of_two("Lines whose programs run together.", 1, 256)
     num_warps: int = num_warps_field()
     num_stages: int = num_stages_field()
-    maxnreg: int = fields.integer("Most registers in a thread, or 0 for any number.", 0, 255, 0)
+    maxnreg: int = maxnreg_field()
 
 
 @dataclass(frozen=True)
@@ -148,11 +148,6 @@ class Core(_AttentionStage[CoreTile]):
             logits = queries * keys // (32 * warps)  # in a thread
             for maxnreg in (0, 128 if logits <= 32 else 168):
                 yield CoreTile(queries, keys, 16, warps, stages, maxnreg)
-
-    def misfit(self, tile: CoreTile, target: Target) -> str | None:
-        if tile.maxnreg and (tile.maxnreg < 32 or not is_nvidia(target)):
-            return "maxnreg needs an NVIDIA GPU, and to be at least 32"
-        return super().misfit(tile, target)
 
     def _least_shared_memory(self, tile: CoreTile) -> int:
         """With the float32 bias that `attend` may be given."""

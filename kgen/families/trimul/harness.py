@@ -49,7 +49,8 @@ class TriMulHarness(TriangleHarness):
 
     def workload(self, size: int) -> Workload:
         """As a model calls it: with weights that were packed before."""
-        return self._workload(self.describe(size), size, 1, self.recipe(size).but(prepared=True))
+        recipe = self.recipe(size)
+        return self._workload(self._as_in_a_model(self.describe(size), recipe), size, 1, recipe)
 
     def workloads(self) -> Iterator[Workload]:
         p = self.parameters
@@ -60,7 +61,8 @@ class TriMulHarness(TriangleHarness):
             recipe = self._batch(n, batch).but(values={"mask": kinds.constant(1.0)})
             if masked:
                 recipe = self._batch(n, batch).but(dtypes={"mask": Storage.INT64})
-            yield self._workload(f"N = {n}, B = {batch}{', masked' * masked}", n, batch, recipe)
+            case = self._ordinary(f"N = {n}, B = {batch}{', masked' * masked}", recipe)
+            yield self._workload(case, n, batch, recipe)
 
     def cases(self, limits: Sequence[int]) -> Iterator[Case]:
         """Both entry points run the same kernels, so the second has only its host code tried."""
@@ -68,6 +70,7 @@ class TriMulHarness(TriangleHarness):
         yield from run.all(limits)
         if self.parameters.backward:
             yield from GradientCases(self, self.signatures[0]).all()
+            yield from self.own_gradient_cases()
         yield from (
             replace(case, compiled=False, everywhere=False)
             for case in (*in_place.sizes(limits), *in_place.layouts())
@@ -121,8 +124,8 @@ class TriMulHarness(TriangleHarness):
             "zero projections": projections(kinds.constant(0.0)),
         }
 
-    def _workload(self, name: str, n: int, batch: int, recipe: Recipe) -> Workload:
+    def _workload(self, case: Case, n: int, batch: int, recipe: Recipe) -> Workload:
         p = self.parameters
         terms = p.dim * (5 * p.hidden_dim + p.gate_dim) + p.hidden_dim * n
         bytes_moved = recipe.signature.bytes_moved(recipe.lengths)
-        return Workload(self.case(name, recipe), bytes_moved, 2 * batch * n * n * terms)
+        return Workload(case, bytes_moved, self.passes * 2 * batch * n * n * terms)

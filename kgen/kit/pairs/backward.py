@@ -10,8 +10,9 @@ from kgen.kit.dtypes import DType
 from kgen.kit.errors import KgenError
 from kgen.kit.family import OneTile, Stage, num_warps_field
 from kgen.kit.pairs.packing import Parameters
-from kgen.kit.pairs.tiles import num_stages_field, programs_field
+from kgen.kit.pairs.tiles import misfit, num_stages_field, programs_field
 from kgen.kit.signature import Gradients
+from kgen.kit.targets import Target
 
 TileT = TypeVar("TileT")
 
@@ -52,6 +53,9 @@ class BackwardStage(OneTile[TileT]):
     ) -> None:
         super().__init__(name, usual, others, (timed_at,))
         self.templates = (f"backward/{template}.py.jinja",)
+
+    def misfit(self, tile: TileT, target: Target) -> str | None:
+        return misfit(tile, target, DType.FLOAT32, 0) or super().misfit(tile, target)
 
 
 def check_backward(p: Parameters) -> None:

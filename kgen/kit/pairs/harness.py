@@ -1,6 +1,6 @@
 """The inputs and the tolerance of a module that starts with a LayerNorm."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -8,6 +8,7 @@ import torch
 from kgen.kit import tensors as kinds
 from kgen.kit.compare import Tolerance
 from kgen.kit.derived import Recipe, SignatureHarness
+from kgen.kit.harness import Case, Reach
 from kgen.kit.pairs import layers
 from kgen.kit.signature import LEADING
 from kgen.kit.tensors import Values
@@ -36,6 +37,10 @@ class PairHarness(SignatureHarness):
         is_offset = any(each is kinds.normal(mean=_MEAN) for each in recipe.values.values())
         return replace(usual, noise=usual.noise + Tolerance.noise * (_MEAN - 1) * is_offset)
 
+    def _as_in_a_model(self, name: str, recipe: Recipe) -> Case:
+        """Its weights were packed before, unless it trains them."""
+        return self._ordinary(name, recipe.but(prepared=not self._differentiates))
+
 
 class TriangleHarness(PairHarness):
     """For an x of `[..., N, N, dim]`, whose size is N."""
@@ -47,6 +52,18 @@ class TriangleHarness(PairHarness):
 
     def describe(self, size: int) -> str:
         return f"N = {size}"
+
+    def own_gradient_cases(self) -> Iterator[Case]:
+        small, added = self._batch(4, 2), {"add": True, "low_memory": True}
+        recipes = {
+            "masked lines": small.but(values={"mask": some_lines_masked}),
+            "fractional mask": small.but(values={"mask": fractions}),
+            "past one block, added": self.recipe(17).but(scalars=added),
+        }
+        for name, recipe in recipes.items():
+            yield self.gradient_case(f"gradients: {name}", recipe, compiled=False)
+        whole = self._batch(128, 2).but(values={"mask": some_lines_masked})
+        yield self.gradient_case("gradients: whole blocks", whole, reach=Reach.GPU)
 
     def _batch(self, n: int, batch: int) -> Recipe:
         return self.recipe(n).but(lengths={LEADING: (batch,)})

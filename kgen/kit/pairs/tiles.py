@@ -22,6 +22,9 @@ def has_tanh(target: Target, compute_dtype: DType) -> bool:
 
 def misfit(tile: Any, target: Target, compute_dtype: DType, shared_memory: int) -> str | None:
     """`shared_memory` is the least that the tile takes. The compiler may add to it."""
+    maxnreg = getattr(tile, "maxnreg", 0)
+    if maxnreg and (maxnreg < 32 or not is_nvidia(target)):
+        return "maxnreg needs an NVIDIA GPU, and to be at least 32"
     if getattr(tile, "tanh", False) and not has_tanh(target, compute_dtype):
         return "tanh needs an NVIDIA GPU and a 16-bit compute_dtype"
     if shared_memory > target.shared_memory:
@@ -43,3 +46,7 @@ def num_stages_field() -> Any:
 
 def tanh_field() -> Any:
     return fields.flag("Take sigmoids from NVIDIA's approximate tanh instruction.")
+
+
+def maxnreg_field() -> Any:
+    return fields.integer("Most registers in a thread, or 0 for any number.", 0, 255, 0)

@@ -21,11 +21,11 @@ def is_triangle(module: nn.Module) -> bool:
     return any(kind.has_its_shapes(module) for kind in _TRIANGLES)
 
 
-def swap_for(module: nn.Module, kernels: Kernels) -> Swap | None:
+def swap_for(module: nn.Module, kernels: Kernels, backward: bool = False) -> Swap | None:
     for kind in _TRIANGLES:
         if kind.has_its_shapes(module):
-            return kind(module, kernels)
+            return kind(module, kernels, backward)
     if Transition.has_its_shapes(module):
         with contextlib.suppress(LookalikeError):  # so has many another model's MLP
-            return Transition(module, kernels)
+            return Transition(module, kernels, backward)
     return None

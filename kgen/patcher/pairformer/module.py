@@ -13,6 +13,7 @@ from .. import guard
 from ..kernels import Found, Kernels, request
 from ..report import Patch
 from ..swap import Declined, Swap
+from ..training.guard import backward_hooks
 from . import probing
 from .probing import Effect, Form, Layers, Probe
 
@@ -62,10 +63,12 @@ class PairModule(Swap):
     def has_its_shapes(cls, module: nn.Module) -> bool:
         return next(cls.forms(module), None) is not None
 
-    def __init__(self, module: Any, kernels: Kernels) -> None:
+    def __init__(self, module: Any, kernels: Kernels, backward: bool = False) -> None:
+        """With `backward` it serves calls that need gradients, and its weights may move later."""
         modules = dict(module.named_modules())
-        self.parts, self._kernels = list(modules)[1:], kernels
-        guard.require_plain(module.parameters(), offloaded=hasattr(module, "_hf_hook"))
+        self.parts, self._kernels, self._backward = list(modules)[1:], kernels, backward
+        if not backward:
+            guard.require_plain(module.parameters(), offloaded=hasattr(module, "_hf_hook"))
         self.watch = guard.Watch(module, {path: _settings(m) for path, m in modules.items()})
         epsilons = {part.eps for part in modules.values() if hasattr(part, "eps")}
         if len(epsilons) != 1:
@@ -75,12 +78,12 @@ class PairModule(Swap):
             probe, layers = self._recognize(module, *epsilons)
             self._places = tuple(layers.form.places.items())
             self._parameters = layers.form.parameters
-            weights = self._weights(module)
-            self._learn_options(probe, layers, self._has_biases(weights))
+            self._learn_options(probe, layers, self._has_biases(self._weights(probe.copy)))
         plan = self._plan_of(self._defaults)
         if plan is None:
             raise guard.UnsupportedError("its forward changes its input")
-        self.kernel_name = self._first_kernel_name(plan.request, weights["norm.weight"].dtype)
+        dtype = layers.form.places["norm"].take(module, "weight").dtype
+        self.kernel_name = self._first_kernel_name(plan.request, dtype)
 
     def attempt(self, patch: Patch, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
         given = {**dict(zip(self._names, arguments, strict=False)), **keywords}
@@ -106,9 +109,7 @@ class PairModule(Swap):
             return Declined("it was called with options that kgen does not know")
         if not self._serves_training and any(part.training for part in module.modules()):
             return Declined("it computes something else in training")
-        inputs = [x] if mask is None else [x, mask]
-        reason = guard.tensors(*inputs, *module.parameters()) or guard.dtypes(x)
-        if reason is not None:
+        if reason := self._objection(module, x, mask, plan.effect):
             return Declined(reason)
         compute_dtype, weights = guard.autocast_dtype(x) or x.dtype, self._weights(module)
         for key, weight in weights.items():
@@ -122,6 +123,14 @@ class PairModule(Swap):
             return Declined(kernel)
         mask = None if mask is None else mask.expand(x.shape[:-1])
         return Call(kernel, mask, weights, plan.effect, options)
+
+    def _objection(self, module: Any, x: Any, mask: Any, effect: Effect) -> str | None:
+        tensors = [x, *([] if mask is None else [mask]), *module.parameters()]
+        if not self._backward or effect.in_place or getattr(mask, "requires_grad", False):
+            return guard.tensors(*tensors) or guard.dtypes(x)
+        with torch.no_grad():
+            reason = guard.tensors(*tensors) or guard.dtypes(x)
+        return reason or backward_hooks(*map(module.get_submodule, self.parts))
 
     def launch(self, call: Call, x: torch.Tensor) -> Any:
         result = call.kernel.run(
@@ -202,7 +211,8 @@ class PairModule(Swap):
             form = self._varied(layers.form, options)
             update = self.definition(layers._replace(form=form), probe.z, probe.mask)
             effect = probe.effect(update, **options)
-            wanted = request(self.family, **form.parameters, eps=layers.eps, bias=bias)
+            keys = {**form.parameters, **({"backward": True} if self._backward else {})}
+            wanted = request(self.family, **keys, eps=layers.eps, bias=bias)
             self._plans[tuple(map(bool, values))] = effect and Plan(wanted, effect)
         update = self.definition(layers, probe.z, probe.mask)
         self._serves_training = probe.effect(update, training=True) == probe.effect(update)

@@ -42,8 +42,10 @@ def is_of_fsdp(thing: Any) -> bool:
     return str(getattr(thing, "__module__", "")).startswith("torch.distributed.fsdp")
 
 
-def backward_hooks(module: Any) -> str | None:
-    has_any = module._backward_hooks or module._backward_pre_hooks
+def backward_hooks(*fused: Any) -> str | None:
+    if every_module._global_backward_hooks or every_module._global_backward_pre_hooks:
+        return "a global hook is registered"
+    has_any = any(module._backward_hooks or module._backward_pre_hooks for module in fused)
     return "a backward hook is on a module that is fused away" if has_any else None
 
 
@@ -57,12 +59,8 @@ class TrainingSwap(Swap):
         self.watch = guard.Watch(module, settings)
 
     def objection(self, module: Any) -> str | None:
-        if every_module._global_backward_hooks or every_module._global_backward_pre_hooks:
-            return "a global hook is registered"
         reason = guard.context() or self.watch.change(unwrapped(module))
-        for path in self._fused:
-            reason = reason or backward_hooks(module.get_submodule(path))
-        return reason
+        return reason or backward_hooks(*map(module.get_submodule, self._fused))
 
     def serve(self, patch: Patch, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
         reason = self.objection(module)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from .. import pairformer
 from ..architectures import Architecture, identify
 from ..generation import generate
 from ..guard import UnsupportedError, require_unpatched
@@ -30,8 +31,10 @@ class Walk:
             if generate.generates(module):
                 generate.install(self._patch, name, module, self._kernels)
             architecture, role = identify(guard.unwrapped(module))
-            if architecture is None or module in self._served:
-                self._leave(module)
+            if module in self._served:
+                continue
+            if architecture is None:
+                self._swap(module, partial(pairformer.swap_for, backward=True))
             elif role == "RMSNorm":
                 self._swap(module, partial(Norm, architecture=architecture))
             elif role == "ForCausalLM" and not self._keep_logits:
@@ -55,10 +58,13 @@ class Walk:
             if isinstance(attention, Attention):
                 self._swap(layer, partial(DecoderLayer, attention=attention))
 
-    def _swap(self, module: Any, make: Callable[..., Swap]) -> Swap | None:
+    def _swap(self, module: Any, make: Callable[..., Swap | None]) -> Swap | None:
         name = self._names[module]
         try:
             swap = make(guard.unwrapped(module), self._kernels)
+            if swap is None:
+                self._leave(module)
+                return None
             parts = [module.get_submodule(path) for path in swap.parts]
             require_unpatched(module, *parts)
         except UnsupportedError as reason:
@@ -70,6 +76,6 @@ class Walk:
         return swap
 
     def _leave(self, module: nn.Module) -> None:
-        if module not in self._served and next(module.parameters(recurse=False), None) is not None:
+        if next(module.parameters(recurse=False), None) is not None:
             reason = f"kgen does not patch {type(module).__name__} for training"
             self._patch.left[self._names[module]] = reason
