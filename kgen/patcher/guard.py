@@ -216,6 +216,13 @@ def watchers(module: Any, replaced: Sequence[str] = ()) -> str | None:
     return None
 
 
+def backward_hooks(*fused: Any) -> str | None:
+    if every_module._global_backward_hooks or every_module._global_backward_pre_hooks:
+        return "a global hook is registered"
+    has_any = any(module._backward_hooks or module._backward_pre_hooks for module in fused)
+    return "a backward hook is on a module that is fused away" if has_any else None
+
+
 def _is_named(function: Any, names: Sequence[str]) -> bool:
     is_plain = bool(names) and inspect.isfunction(function)
     return (

@@ -13,6 +13,9 @@ FUSED = NORM | {"family": "fused_add_rmsnorm", "residual": "return"}
 ROPE = {"family": "rope", "heads": 4, "kv_heads": 2, "head_dim": 16, "qk_norm": "head"}
 LOSS = {"family": "linear_cross_entropy", "hidden_size": 8, "vocab_size": 700, "reduction": "none"}
 GEMM = {"family": "gemm", "n": 48, "k": 40, "epilogue": "silu_mul", "prologue": "rmsnorm"}
+TRIMUL = {"family": "trimul", "dim": 32, "hidden_dim": 16, "dtype": "bf16", "gate": "output"}
+ATTENTION = {"family": "triangle_attention", "dim": 32, "heads": 1, "head_dim": 16}
+TRANSITION = {"family": "transition", "dim": 32, "hidden_dim": 16}
 STORE = "            tl.store(grad_x_ptr + at, grad_x, mask)\n"
 
 # Each is a file, its edit, and the check that finds it.
@@ -70,6 +73,24 @@ FAULTS = {
         "only of B",
     ),
     "the forward turn": (ROPE, ("partner, -partner", "-partner, partner"), "normal"),
+    "b's gradient from t's untransposed": (TRIMUL, ("(grad_t.mT, a)", "(grad_t, a)"), "normal"),
+    "padding in the sums over lines": (TRIMUL, ("sides[:, whole.n :].zero_()", "pass"), "normal"),
+    "a bias's gradient from one group of lines": (
+        ATTENTION,
+        ("return partial.sum(0)", "return partial[0]"),
+        "normal",
+    ),
+    "the keys see the bias untransposed": (
+        ATTENTION,
+        ("tile.block_keys, transposed,", "tile.block_keys, bias,"),
+        "normal",
+    ),
+    "a lost residual": (TRANSITION, ("grad_y if add else None", "None"), "add = True"),
+    "only the last chunk counts": (
+        TRANSITION,
+        ("sums[weight] += product[own]", "sums[weight].copy_(product[own])"),
+        "several chunks",
+    ),
 }
 
 

@@ -62,7 +62,8 @@ class RoundedLayers(Layers):
         return [type(self)(self.parameters, 2 ** (n / 17)) for n in range(1, 17) if is_tiny]
 
     def round(self, value: torch.Tensor) -> torch.Tensor:
-        return _Rounding.apply(value, self._rounded, self._rounded)
+        rounded: torch.Tensor = _Rounding.apply(value, self._rounded, self._rounded)
+        return rounded
 
     def round_gradient(self, value: torch.Tensor) -> torch.Tensor:
         return _Rounding.apply(value, torch.clone, self._rounded) if value.requires_grad else value

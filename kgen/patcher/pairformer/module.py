@@ -13,7 +13,6 @@ from .. import guard
 from ..kernels import Found, Kernels, request
 from ..report import Patch
 from ..swap import Declined, Swap
-from ..training.guard import backward_hooks
 from . import probing
 from .probing import Effect, Form, Layers, Probe
 
@@ -130,7 +129,7 @@ class PairModule(Swap):
             return guard.tensors(*tensors) or guard.dtypes(x)
         with torch.no_grad():
             reason = guard.tensors(*tensors) or guard.dtypes(x)
-        return reason or backward_hooks(*map(module.get_submodule, self.parts))
+        return reason or guard.backward_hooks(*map(module.get_submodule, self.parts))
 
     def launch(self, call: Call, x: torch.Tensor) -> Any:
         result = call.kernel.run(

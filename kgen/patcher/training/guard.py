@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules import module as every_module
 
 from .. import guard
 from ..report import Patch
@@ -42,13 +41,6 @@ def is_of_fsdp(thing: Any) -> bool:
     return str(getattr(thing, "__module__", "")).startswith("torch.distributed.fsdp")
 
 
-def backward_hooks(*fused: Any) -> str | None:
-    if every_module._global_backward_hooks or every_module._global_backward_pre_hooks:
-        return "a global hook is registered"
-    has_any = any(module._backward_hooks or module._backward_pre_hooks for module in fused)
-    return "a backward hook is on a module that is fused away" if has_any else None
-
-
 class TrainingSwap(Swap):
     """Its weights may be anywhere when it is made, since a trainer moves and shards them later."""
 
@@ -60,7 +52,7 @@ class TrainingSwap(Swap):
 
     def objection(self, module: Any) -> str | None:
         reason = guard.context() or self.watch.change(unwrapped(module))
-        return reason or backward_hooks(*map(module.get_submodule, self._fused))
+        return reason or guard.backward_hooks(*map(module.get_submodule, self._fused))
 
     def serve(self, patch: Patch, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
         reason = self.objection(module)
