@@ -25,6 +25,7 @@ class Tolerance:
     max: float = 3.0
     noise: float = 4 * 2.0**-23  # scaled error allowed on top: float32 sums in another order
     exact: bool = False  # equal values, and no float64 truth
+    few_terms: bool = False  # torch's error is then the worst of the reference's `on_other_grids`
 
 
 EXACT = Tolerance(exact=True)

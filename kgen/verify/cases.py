@@ -33,7 +33,8 @@ def expect(case: Case, reference: Implementation, device: str, seed: int) -> Exp
     @functools.cache
     def others() -> tuple[list[Observed], list[Observed]]:
         truths = [observe(each, True) for each in getattr(reference, "at_ties", list)()]
-        owns = [observe(each, False) for each in getattr(reference, "rounded_otherwise", list)()]
+        variants = "on_other_grids" if case.tolerance.few_terms else "rounded_otherwise"
+        owns = [observe(each, False) for each in getattr(reference, variants, list)()]
         return truths, owns
 
     truth = None if case.tolerance.exact else observe(reference, True)

@@ -1,5 +1,6 @@
 """The inputs and the tolerance of a module that starts with a LayerNorm."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from kgen.kit.signature import LEADING
 from kgen.kit.tensors import Values
 
 _MEAN = 100.0
+_FEW_PAIRS = 32
 
 
 class PairHarness(SignatureHarness):
@@ -36,6 +38,11 @@ class PairHarness(SignatureHarness):
         usual = layers.tolerance(self.parameters.narrowest, self.parameters.compute_dtype)
         is_offset = any(each is kinds.normal(mean=_MEAN) for each in recipe.values.values())
         return replace(usual, noise=usual.noise + Tolerance.noise * (_MEAN - 1) * is_offset)
+
+    def gradient_tolerance(self, recipe: Recipe) -> Tolerance:
+        """Over a few pairs, a handful of roundings decide the error of a weight's gradient."""
+        pairs = math.prod(recipe.signature.tensors["x"].shape(recipe.lengths)[:-1])
+        return replace(super().gradient_tolerance(recipe), few_terms=pairs <= _FEW_PAIRS)
 
     def _as_in_a_model(self, name: str, recipe: Recipe) -> Case:
         """Its weights were packed before, unless it trains them."""

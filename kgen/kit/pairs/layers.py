@@ -58,8 +58,11 @@ class RoundedLayers(Layers):
 
     def rounded_otherwise(self) -> list[Any]:
         """Over a few channels, one set of rounding errors says little of how large they can be."""
-        is_tiny = self.parameters.narrowest < 32
-        return [type(self)(self.parameters, 2 ** (n / 17)) for n in range(1, 17) if is_tiny]
+        return self.on_other_grids() if self.parameters.narrowest < 32 else []
+
+    def on_other_grids(self) -> list[Any]:
+        """Each rounds as finely, but to other values."""
+        return [type(self)(self.parameters, 2 ** (n / 17)) for n in range(1, 17)]
 
     def round(self, value: torch.Tensor) -> torch.Tensor:
         rounded: torch.Tensor = _Rounding.apply(value, self._rounded, self._rounded)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ..architectures import Architecture
-from ..guard import UnsupportedError, require_stock
+from ..guard import UnsupportedError, backward_hooks, require_stock
 from ..kernels import Kernels, request
 from ..report import Patch
 from ..swap import Declined, Forward
@@ -79,7 +79,7 @@ class HeadAndLoss(guard.TrainingSwap):
             return "it has a loss function of its own"
         if self._after_the_head(model) != self._settings:
             return "the scale or the cap of its logits was changed"
-        return super().objection(model) or guard.backward_hooks(head)
+        return super().objection(model) or backward_hooks(head)
 
     def attempt(self, patch: Patch, model: Any, /, labels: Any, **keywords: Any) -> Any:
         as_dict = keywords.get("return_dict")
