@@ -83,7 +83,8 @@ class Harness(ABC):
 
         Where right results can differ, it may have either of two methods that give more references:
         `at_ties()` round a value near a tie the other way, and `rounded_otherwise()` round at the
-        same precision but with other errors.
+        same precision but with other errors. `on_other_grids()` stands in for the latter where a
+        tolerance has `few_terms`.
         """
 
     @abstractmethod
