@@ -10,7 +10,7 @@ from kgen.verify.verifier import Verifier, plan
 
 NORM = {"family": "rmsnorm", "hidden_size": 2048}
 FUSED = NORM | {"family": "fused_add_rmsnorm", "residual": "return"}
-ROPE = {"family": "rope", "heads": 4, "kv_heads": 2, "head_dim": 16, "qk_norm": "head"}
+ROPE = {"family": "rope", "heads": 6, "kv_heads": 3, "head_dim": 24, "qk_norm": "head"}  # masked
 LOSS = {"family": "linear_cross_entropy", "hidden_size": 8, "vocab_size": 700, "reduction": "none"}
 GEMM = {"family": "gemm", "n": 48, "k": 40, "epilogue": "silu_mul", "prologue": "rmsnorm"}
 TRIMUL = {"family": "trimul", "dim": 32, "hidden_dim": 16, "dtype": "bf16", "gate": "output"}
