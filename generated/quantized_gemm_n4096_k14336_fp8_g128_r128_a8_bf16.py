@@ -26,7 +26,7 @@
 # fp8_activations = true
 # fp8_input = false
 # fp8_output = false
-# checksum = "7afecc0a3d0ce8e6"
+# checksum = "94b90ad3a7285e5c"
 # ///
 """A linear layer from 14336 to 4096 features, with fp8 weights.
 
@@ -96,9 +96,11 @@ GEMM_TILES = {
         # heuristic
         (      16, GemmTile(  16,   64,  256,    8,    4,     3, False,  True,  True, False)),
         (      32, GemmTile(  32,   64,  256,    8,    4,     3, False,  True,  True, False)),
-        (      64, GemmTile(  64,  128,  128,    8,    4,     6,  True,  True,  True, False)),
-        (     256, GemmTile( 128,  128,  128,    8,    8,     6,  True,  True,  True, False)),
-        (math.inf, GemmTile( 128,  256,  128,    8,    8,     4,  True,  True,  True, False)),
+        (      64, GemmTile(  64,  128,  128,    4,    4,     6,  True,  True,  True, False)),
+        (     128, GemmTile( 128,  128,  128,    4,    8,     6,  True,  True,  True, False)),
+        (     256, GemmTile( 128,  128,  128,    2,    8,     6,  True,  True,  True, False)),
+        (     512, GemmTile( 128,  256,  128,    2,    8,     4,  True,  True,  True, False)),
+        (math.inf, GemmTile( 128,  256,  128,    1,    8,     4,  True,  True,  True, False)),
     ],
     "portable": [
         #                  block block block split   num    num                       early

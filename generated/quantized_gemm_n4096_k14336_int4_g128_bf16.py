@@ -26,7 +26,7 @@
 # fp8_activations = false
 # fp8_input = false
 # fp8_output = false
-# checksum = "d677f8850ef65381"
+# checksum = "aff358f08bfc0250"
 # ///
 """A linear layer from 14336 to 4096 features, with int4 weights.
 
@@ -94,9 +94,11 @@ GEMM_TILES = {
         # heuristic
         (      16, GemmTile(  16,   64,  512,    8,    4,     3, False,  True,  True, False)),
         (      32, GemmTile(  32,   64,  512,    8,    4,     3, False,  True,  True, False)),
-        (      64, GemmTile(  64,  128,  256,    8,    8,     4, False,  True,  True, False)),
-        (     128, GemmTile( 128,  128,  128,    8,    8,     5, False,  True,  True, False)),
-        (math.inf, GemmTile( 256,  128,  128,    8,    8,     3, False,  True,  True, False)),
+        (      64, GemmTile(  64,  128,  256,    4,    8,     4, False,  True,  True, False)),
+        (     128, GemmTile( 128,  128,  128,    4,    8,     5, False,  True,  True, False)),
+        (     256, GemmTile( 256,  128,  128,    4,    8,     3, False,  True,  True, False)),
+        (     512, GemmTile( 256,  128,  128,    2,    8,     3, False,  True,  True, False)),
+        (math.inf, GemmTile( 256,  128,  128,    1,    8,     3, False,  True,  True, False)),
     ],
     "portable": [
         #                  block block block split   num    num                       early

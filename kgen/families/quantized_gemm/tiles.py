@@ -112,7 +112,13 @@ class TileStage(Stage[Tile]):
             pdl=target.pdl,
             early_launch=False,
         )
-        return self._fitted(tile, target, {})
+        tile = self._fitted(tile, target, {})
+        if target.architecture == "sm_90" and rows > 32:
+            # Such a tile has a multiprocessor to itself, so more shares would only make more waves.
+            tiles = math.ceil(min(rows, 1024) / height) * math.ceil(p.columns / block_n)
+            shares = max(target.multiprocessors // tiles, 1)
+            tile = replace(tile, split_k=min(tile.split_k, shares))
+        return tile
 
     def _fitted(self, tile: Tile, target: Target, pins: Mapping[str, Any]) -> Tile:
         """With fewer stages and then shorter steps, until it fits in shared memory."""
