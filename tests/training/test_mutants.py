@@ -88,7 +88,7 @@ FAULTS = {
     "a lost residual": (TRANSITION, ("grad_y if add else None", "None"), "add = True"),
     "only the last chunk counts": (
         TRANSITION,
-        ("sums[weight] += product[own]", "sums[weight].copy_(product[own])"),
+        ("functools.reduce(torch.add, sums[key])", "sums[key][-1]"),
         "several chunks",
     ),
 }

@@ -63,7 +63,7 @@ class TransitionHarness(PairHarness):
         added = self.recipe(259).but(scalars={"add": True}, layouts={"x": kinds.padded_rows})
         yield self.case("several programs, added to a strided x", added)
         if self.parameters.backward:
-            chunks = self.recipe(1100).but(scalars={"add": True})
+            chunks = self.recipe(8200).but(scalars={"add": True})
             yield self.gradient_case("gradients: several chunks", chunks, compiled=False)
         yield self.case("many rows", self.recipe(70_001), reach=Reach.GPU)
 

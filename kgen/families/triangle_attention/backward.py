@@ -24,6 +24,12 @@ class LogitsTile:
     maxnreg: int = maxnreg_field()
 
 
+_NARROW_ON_HOPPER = {
+    "gate": LogitsTile(64, 32, 4, 3, maxnreg=128),
+    "queries": LogitsTile(128, 32, 4, 3),
+    "keys": LogitsTile(32, 128, 4, 3),
+    "bias": LogitsTile(64, 64, 4, 3),
+}
 TILE_TYPES = (LogitsTile, *backward.TILE_TYPES)
 STAGES = (*_TEMPLATES, *backward.STAGES)
 
@@ -31,17 +37,18 @@ STAGES = (*_TEMPLATES, *backward.STAGES)
 def stages(p: TriangleAttentionParameters) -> list[Stage[Any]]:
     if not p.backward:
         return []
-    row_bytes = p.padded_head * p.compute_dtype.itemsize
+    is_narrow = p.padded_head <= 32 and p.compute_dtype != DType.FLOAT32
     if p.compute_dtype == DType.FLOAT32:
         usual = LogitsTile(32, 32, 4, 1)
     else:
-        usual = LogitsTile(64, 64, 4, 3) if row_bytes <= 64 else LogitsTile(64, 32, 4, 2)
+        usual = LogitsTile(64, 64, 4, 3) if is_narrow else LogitsTile(64, 32, 4, 2)
     shapes = ((64, 32, 4), (32, 64, 4), (64, 64, 4), (128, 32, 4), (32, 128, 4), (128, 64, 8))
     others = [LogitsTile(*shape, stages) for shape, stages in product(shapes, (2, 3))]
-    own = [
-        backward.BackwardStage(name, f"triangle_attention/{template}", usual, others, _TIMED_AT)
-        for name, template in _TEMPLATES.items()
-    ]
+    own = []
+    for name, template in _TEMPLATES.items():
+        on_hopper = _NARROW_ON_HOPPER[name] if is_narrow else usual
+        tiles = backward.Choices(usual, on_hopper, others)
+        own.append(backward.BackwardStage(name, f"triangle_attention/{template}", tiles, _TIMED_AT))
     return [*backward.shared_stages(p, _TIMED_AT), *own]
 
 

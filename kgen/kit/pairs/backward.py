@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import product
-from typing import Any, TypeVar
+from itertools import product, starmap
+from typing import Any, Generic, TypeVar
 
 from kgen.kit import fields
 from kgen.kit.dtypes import DType
 from kgen.kit.errors import KgenError
-from kgen.kit.family import OneTile, Stage, num_warps_field
+from kgen.kit.family import Bucket, OneTile, Stage, num_warps_field
 from kgen.kit.pairs.packing import Parameters
-from kgen.kit.pairs.tiles import misfit, num_stages_field, programs_field
+from kgen.kit.pairs.tiles import is_hopper, misfit, num_stages_field, programs_field
 from kgen.kit.signature import Gradients
 from kgen.kit.targets import Target
 
@@ -22,6 +22,7 @@ class NormTile:
     block: int = fields.power_of_two("Values in a tile of whole rows.", 2048, 16_384)
     programs: int = programs_field()
     num_warps: int = num_warps_field()
+    num_stages: int = num_stages_field()
 
 
 @dataclass(frozen=True)
@@ -45,14 +46,22 @@ TILE_TYPES = (NormTile, LinearTile, MatmulTile)
 STAGES = ("norm", "matmul")
 
 
+@dataclass(frozen=True)
+class Choices(Generic[TileT]):
+    portable: TileT
+    on_hopper: TileT
+    others: Iterable[TileT]  # for the tuner
+
+
 class BackwardStage(OneTile[TileT]):
     backward = True
 
-    def __init__(
-        self, name: str, template: str, usual: TileT, others: Iterable[TileT], timed_at: int
-    ) -> None:
-        super().__init__(name, usual, others, (timed_at,))
-        self.templates = (f"backward/{template}.py.jinja",)
+    def __init__(self, name: str, template: str, tiles: Choices[TileT], timed_at: int) -> None:
+        super().__init__(name, tiles.portable, tiles.others, (timed_at,))
+        self.templates, self._on_hopper = (f"backward/{template}.py.jinja",), tiles.on_hopper
+
+    def heuristic(self, target: Target, bucket: Bucket) -> TileT:
+        return self._on_hopper if is_hopper(target) else super().heuristic(target, bucket)
 
     def misfit(self, tile: TileT, target: Target) -> str | None:
         return misfit(tile, target, DType.FLOAT32, 0) or super().misfit(tile, target)
@@ -69,24 +78,23 @@ def gradients(p: Parameters, keeps: tuple[str, ...] = ()) -> Gradients | None:
 
 
 def shared_stages(p: Parameters, timed_at: int) -> list[Stage[Any]]:
-    shapes = product((2048, 4096, 8192), (2, 4), (4, 8))
-    norms = [NormTile(*shape) for shape in shapes]
-    stages: list[Stage[Any]] = [
-        BackwardStage("norm", "pairs/norm", NormTile(4096, 2, 8), norms, timed_at)
-    ]
+    shapes = product((4096, 8192), (2, 4), (4, 8), (1, 2, 3))
+    norms = Choices(NormTile(4096, 2, 8, 1), NormTile(4096, 2, 4, 1), starmap(NormTile, shapes))
+    stages: list[Stage[Any]] = [BackwardStage("norm", "pairs/norm", norms, timed_at)]
     if p.compute_dtype == DType.FLOAT32:
         usual = MatmulTile(64, 32 if p.split_products else 16, 4, 2)
         others = [MatmulTile(side, d, side // 16, 3) for side, d in product((64, 128), (16, 32))]
-        stages.append(BackwardStage("matmul", "pairs/products", usual, others, timed_at))
+        products = Choices(usual, usual, others)
+        stages.append(BackwardStage("matmul", "pairs/products", products, timed_at))
     return stages
 
 
 def linear_stage(p: Parameters, name: str, template: str, timed_at: int) -> Stage[Any]:
     """For a kernel that computes linear layers again, and differentiates what follows them."""
-    is_exact = p.compute_dtype == DType.FLOAT32
-    usual = LinearTile(64, 32, 16, 4, 2) if is_exact else LinearTile(64, 64, 64, 4, 2)
-    shapes = product((64, 128), (32, 64, 128), (1, 2))
-    others = [
-        LinearTile(rows, width, usual.block_depth, rows // 16, n) for rows, width, n in shapes
-    ]
-    return BackwardStage(name, template, usual, others, timed_at)
+    if p.compute_dtype == DType.FLOAT32:
+        portable = on_hopper = LinearTile(64, 32, 16, 4, 2)
+    else:
+        portable, on_hopper = LinearTile(64, 64, 64, 4, 2), LinearTile(64, 64, 128, 4, 1)
+    depth, shapes = on_hopper.block_depth, product((64, 128), (32, 64, 128), (1, 2))
+    others = [LinearTile(rows, width, depth, rows // 16, n) for rows, width, n in shapes]
+    return BackwardStage(name, template, Choices(portable, on_hopper, others), timed_at)

@@ -124,12 +124,14 @@ class PairModule(Swap):
         return Call(kernel, mask, weights, plan.effect, options)
 
     def _objection(self, module: Any, x: Any, mask: Any, effect: Effect) -> str | None:
-        tensors = [x, *([] if mask is None else [mask]), *module.parameters()]
+        _, *parts = module.modules()
+        weights = (w for part in parts for w in part._parameters.values() if w is not None)
+        tensors = [x, *([] if mask is None else [mask]), *weights]
         if not self._backward or effect.in_place or getattr(mask, "requires_grad", False):
             return guard.tensors(*tensors) or guard.dtypes(x)
         with torch.no_grad():
             reason = guard.tensors(*tensors) or guard.dtypes(x)
-        return reason or guard.backward_hooks(*map(module.get_submodule, self.parts))
+        return reason or guard.backward_hooks(*parts)
 
     def launch(self, call: Call, x: torch.Tensor) -> Any:
         result = call.kernel.run(

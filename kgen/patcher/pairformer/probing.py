@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from .. import guard
+
 RESIDUES = 5
 _MOST_PARAMETERS = 16
 _CPU_TOLERANCE, _GPU_TOLERANCE = 1e-3, 1e-2  # a GPU may use TF32
@@ -22,10 +24,10 @@ class Place(NamedTuple):
     path: str
     half: int | None = None
 
-    def take(self, module: nn.Module, kind: str) -> Any:
+    def take(self, module: Any, kind: str) -> Any:
         for step in self.path.split("."):
-            module = getattr(module, step)
-        tensor = getattr(module, kind, None)
+            module = module._modules[step]  # sooner than by `getattr`
+        tensor = guard.parameter(module, kind)
         return tensor if tensor is None or self.half is None else tensor.chunk(2)[self.half]
 
 
