@@ -16,7 +16,7 @@
 # label_smoothing = 0.0
 # logit_scale = 1.0
 # softcap = 0.0
-# checksum = "74fa08b158da50f0"
+# checksum = "fde112c4c7ac1d5f"
 # ///
 """A head from 2048 features to 128256 logits, and their cross entropy.
 
@@ -152,7 +152,7 @@ def run(
         _check("count", count, None, (), x.device)
         _check_real("count", count)
     if _needs_gradients(x, weight):
-        return _run_forward_operator(x, weight, labels, count)[0]
+        return _run_forward_step(x, weight, labels, count)[0]
     call = _run if _is_eager(x, weight, labels, count) else _run_operator
     return call(x, weight, labels, count)
 
@@ -301,13 +301,13 @@ def _run_save(ctx, inputs, output) -> None:
     ctx.set_materialize_grads(False)  # or what is kept would get one of zeros
 
 
-def _run_gradients(ctx, grad_loss, *_) -> tuple:
+def _run_gradients(ctx, grad_loss, *_, needs=None) -> tuple:
     _check_first_derivative()
+    needs = needs or ctx.needs_input_grad
     if grad_loss is None:
-        return _no_gradients(ctx.needs_input_grad)
-    needs = ctx.needs_input_grad
+        return tuple(_nesting(needs))
     needs = [needs[0], needs[1]]
-    grad_x, grad_weight = _wanted_gradients(_run_backward_operator, needs, grad_loss, *_saved(ctx))
+    grad_x, grad_weight = _wanted_gradients(_run_backward_step, needs, grad_loss, *_saved(ctx))
     return grad_x, grad_weight, None, None
 
 
@@ -429,9 +429,18 @@ def _operator(
     return getattr(torch.ops.kgen, name).default
 
 
+_PLAIN_VALUES = _PLAIN_OR_ABSENT | {bool, int, float}
+
+
 def _tensors_in(values: Sequence[Any]) -> list[Any]:
     """With each list spread out."""
-    return [each for value in values for each in (value if isinstance(value, list) else [value])]
+    flat = []
+    for value in values:
+        if isinstance(value, list):
+            flat += value
+        else:
+            flat.append(value)
+    return flat
 
 
 def _nested_like(values: Sequence[Any], flat: Sequence[Any]) -> list[Any]:
@@ -460,9 +469,45 @@ def _check_first_derivative() -> None:
         raise RuntimeError("this kernel has no second derivative; do not use create_graph=True")
 
 
+def _unless_eager(function: Callable[..., Any], step: Callable[..., Any]) -> Callable[..., Any]:
+    """An operator costs the host more than all the rest of a call, so only tracing takes it."""
+
+    def call(*arguments: Any) -> Any:
+        is_eager = _is_untraced() and _PLAIN_VALUES.issuperset(map(type, _tensors_in(arguments)))
+        return (function if is_eager else step)(*arguments)
+
+    return call
+
+
+def _recorded(
+    forward: Callable[..., Any], save: Callable[..., Any], gradients: Callable[..., Any]
+) -> Callable[..., Any]:
+    """`forward` as a step of autograd, with an operator's hooks. Autograd sees into no list."""
+
+    class Kernel(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, arguments: tuple[Any, ...], *_: Any) -> Any:
+            output = forward(*arguments)
+            ctx.inputs = _nesting(arguments)
+            save(ctx, arguments, output)
+            return output
+
+        @staticmethod
+        def backward(ctx: Any, *incoming: Any) -> tuple[Any, ...]:
+            needs = _nested_like(ctx.inputs, ctx.needs_input_grad[1:])
+            return None, *_tensors_in(gradients(ctx, *incoming, needs=needs))
+
+    return lambda *arguments: Kernel.apply(arguments, *_tensors_in(arguments))
+
+
+def _nesting(values: Sequence[Any]) -> list[Any]:
+    """Their lists' lengths, without holding a tensor."""
+    return [[None] * len(value) if isinstance(value, list) else None for value in values]
+
+
 def _save(ctx: Any, *values: Any) -> None:
     ctx.save_for_backward(*_tensors_in(values))
-    ctx.nesting = [[None] * len(value) if isinstance(value, list) else None for value in values]
+    ctx.nesting = _nesting(values)
 
 
 def _saved(ctx: Any) -> list[Any]:
@@ -474,10 +519,6 @@ def _wanted_gradients(step: Callable[..., Any], needs: list[Any], *arguments: An
     wanted = _tensors_in(needs)
     found = iter(step(*arguments, wanted) if any(wanted) else ())
     return _nested_like(needs, [next(found) if want else None for want in wanted])
-
-
-def _no_gradients(needs: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple([None] * len(need) if isinstance(need, list) else None for need in needs)
 
 
 def _new_gradients(forms: list[Any], wanted: list[bool]) -> list[Any]:
@@ -630,3 +671,6 @@ _run_backward_operator = _operator(
     _run_backward,
     _run_backward_fake,
 )
+_run_recorded = _recorded(_run_forward, _run_save, _run_gradients)
+_run_forward_step = _unless_eager(_run_recorded, _run_forward_operator)
+_run_backward_step = _unless_eager(_run_backward, _run_backward_operator)

@@ -2,8 +2,8 @@
 
     python docs/benchmarks/training.py [FIGURE ...]
 
-A time is of a forward and a backward pass, eager, from an idle GPU. Memory is the peak above the
-inputs and weights. Several of these can run at once: they take turns to time.
+A time is of a forward and a backward pass, eager, from an idle GPU and in a loop. Memory is the
+peak above the inputs and weights.
 """
 
 import copy

@@ -23,10 +23,26 @@ def compare(title, steps, rounds):
         peaks = {name: _peak_mib(step) for name, step in steps.items()}
         clocks = {name: partial(timing.idle_call_us, step) for name, step in steps.items()}
         times = timing.interleaved(clocks, rounds)
+        loops = timing.interleaved({n: partial(_in_a_loop_us, s) for n, s in steps.items()}, 3)
     print(f"{title}, on {torch.cuda.get_device_name()}")
     for name, time in times.items():
-        ratio = f"{time / times['kgen']:.2f}x kgen's"
-        print(f"  {name}: {time:.0f} us, {ratio}; {peaks[name]:.0f} MiB; off by {errors[name]:.4f}")
+        print(
+            f"  {name}: {time:.0f} us, {time / times['kgen']:.2f}x kgen's;",
+            f"in a loop {loops[name]:.0f} us, {loops[name] / loops['kgen']:.2f}x;",
+            f"{peaks[name]:.0f} MiB; off by {errors[name]:.4f}",
+        )
+
+
+def _in_a_loop_us(step, count=3):
+    """After a step that lets the host get ahead of the GPU, as it does in training."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    step()
+    start.record()
+    for _ in range(count):
+        step()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3 / count
 
 
 def _errors(steps):

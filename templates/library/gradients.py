@@ -5,12 +5,21 @@ from typing import Any
 
 import torch
 
+from .dispatch import _PLAIN_OR_ABSENT, _is_untraced
 from .launch import _empty
+
+_PLAIN_VALUES = _PLAIN_OR_ABSENT | {bool, int, float}
 
 
 def _tensors_in(values: Sequence[Any]) -> list[Any]:
     """With each list spread out."""
-    return [each for value in values for each in (value if isinstance(value, list) else [value])]
+    flat = []
+    for value in values:
+        if isinstance(value, list):
+            flat += value
+        else:
+            flat.append(value)
+    return flat
 
 
 def _nested_like(values: Sequence[Any], flat: Sequence[Any]) -> list[Any]:
@@ -44,9 +53,45 @@ def _check_first_derivative() -> None:
         raise RuntimeError("this kernel has no second derivative; do not use create_graph=True")
 
 
+def _unless_eager(function: Callable[..., Any], step: Callable[..., Any]) -> Callable[..., Any]:
+    """An operator costs the host more than all the rest of a call, so only tracing takes it."""
+
+    def call(*arguments: Any) -> Any:
+        is_eager = _is_untraced() and _PLAIN_VALUES.issuperset(map(type, _tensors_in(arguments)))
+        return (function if is_eager else step)(*arguments)
+
+    return call
+
+
+def _recorded(
+    forward: Callable[..., Any], save: Callable[..., Any], gradients: Callable[..., Any]
+) -> Callable[..., Any]:
+    """`forward` as a step of autograd, with an operator's hooks. Autograd sees into no list."""
+
+    class Kernel(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, arguments: tuple[Any, ...], *_: Any) -> Any:
+            output = forward(*arguments)
+            ctx.inputs = _nesting(arguments)
+            save(ctx, arguments, output)
+            return output
+
+        @staticmethod
+        def backward(ctx: Any, *incoming: Any) -> tuple[Any, ...]:
+            needs = _nested_like(ctx.inputs, ctx.needs_input_grad[1:])
+            return None, *_tensors_in(gradients(ctx, *incoming, needs=needs))
+
+    return lambda *arguments: Kernel.apply(arguments, *_tensors_in(arguments))
+
+
+def _nesting(values: Sequence[Any]) -> list[Any]:
+    """Their lists' lengths, without holding a tensor."""
+    return [[None] * len(value) if isinstance(value, list) else None for value in values]
+
+
 def _save(ctx: Any, *values: Any) -> None:
     ctx.save_for_backward(*_tensors_in(values))
-    ctx.nesting = [[None] * len(value) if isinstance(value, list) else None for value in values]
+    ctx.nesting = _nesting(values)
 
 
 def _saved(ctx: Any) -> list[Any]:
@@ -58,10 +103,6 @@ def _wanted_gradients(step: Callable[..., Any], needs: list[Any], *arguments: An
     wanted = _tensors_in(needs)
     found = iter(step(*arguments, wanted) if any(wanted) else ())
     return _nested_like(needs, [next(found) if want else None for want in wanted])
-
-
-def _no_gradients(needs: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple([None] * len(need) if isinstance(need, list) else None for need in needs)
 
 
 def _new_gradients(forms: list[Any], wanted: list[bool]) -> list[Any]:

@@ -32,7 +32,7 @@ def branch(lines: Lines, signature: Signature) -> Lines:
 
 def write_call(lines: Lines, signature: Signature) -> None:
     assert signature.gradients is not None
-    step, out = f"_{signature.name}_forward_operator(", signature.out
+    step, out = f"_{signature.name}_forward_step(", signature.out
     arguments = [
         dispatch.number(name, argument) if isinstance(argument, Scalar) else name
         for name, argument in signature.arguments.items()
@@ -87,10 +87,18 @@ class _Passes:
         backward = [f"_{name}_backward", f"_{name}_backward_fake"]
         given = dispatch.schema_of(self._arguments)
         taken = f"{dispatch.schema_of(self._backward_arguments)}, bool[] wanted"
+        steps = Lines()
+        steps.call(
+            f"_{name}_recorded = _recorded(", [function, f"_{name}_save", f"_{name}_gradients"]
+        )
+        for part, eager in (("forward", "recorded"), ("backward", "backward")):
+            both = [f"_{name}_{eager}", f"_{name}_{part}_operator"]
+            steps.call(f"_{name}_{part}_step = _unless_eager(", both)
         return "\n".join(
             [
                 dispatch.operator(family, f"{name}_forward", given, returns, forward),
                 dispatch.operator(family, f"{name}_backward", taken, "Tensor[]", backward),
+                str(steps),
             ]
         )
 
@@ -145,20 +153,19 @@ class _Passes:
 
     def _differentiate(self) -> str:
         lines, gradients, names = Lines(), self._gradients, list(self._arguments)
-        parameters = ["ctx", *self._incoming, "*_" * bool(gradients.keeps)]
+        parameters = ["ctx", *self._incoming, "*_" * bool(gradients.keeps), "needs=None"]
         lines.call(f"def _{self._name}_gradients(", parameters, ") -> tuple:")
         body = lines.body()
         body.add("_check_first_derivative()")
+        body.add("needs = needs or ctx.needs_input_grad")
         if gradients.keeps:
-            nothing = "return _no_gradients(ctx.needs_input_grad)"
-            body.under(f"if {self._incoming[0]} is None:").add(nothing)
-        body.add("needs = ctx.needs_input_grad")
+            body.under(f"if {self._incoming[0]} is None:").add("return tuple(_nesting(needs))")
         needs = []
         for name in gradients.of:
             sharers = [name, *(n for n, source in gradients.same_as.items() if source == name)]
             needs.append(" or ".join(f"needs[{names.index(each)}]" for each in sharers))
         body.call("needs = [", needs, "]")
-        items = [f"_{self._name}_backward_operator", "needs", *self._incoming, "*_saved(ctx)"]
+        items = [f"_{self._name}_backward_step", "needs", *self._incoming, "*_saved(ctx)"]
         items += [f"ctx.{name}" for name in self._scalars]
         targets = _targets([f"grad_{name}" for name in gradients.of])
         body.call(f"{targets} = _wanted_gradients(", items)

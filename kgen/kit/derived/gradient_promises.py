@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from kgen.kit.compare import MismatchError, expect_same_bits
@@ -29,6 +30,7 @@ class GradientPromises:
         yield self._promise("a second derivative is refused", self._second_derivative)
         yield self._promise("a result may go without one", self._undefined)
         yield self._promise("the same under checkpointing", self._checkpointed)
+        yield self._promise("the same as operators", self._as_operators)
         yield self._promise("the same under autocast", self._under_autocast)
         yield self._promise("the same under torch.compile", self._compiled, Reach.THOROUGH)
         if any(isinstance(argument, Prepared) for argument in self._signature.arguments.values()):
@@ -85,6 +87,13 @@ class GradientPromises:
         passes.call = partial(checkpoint, passes.call, use_reentrant=False)
         expect_same_bits(passes.both(), expected, "checkpointed")
 
+    def _as_operators(self, make: Make) -> None:
+        passes = make()
+        expected = passes.both()
+        with _Tracing():
+            got = passes.both()
+        expect_same_bits(got, expected, "as operators")
+
     def _under_autocast(self, make: Make) -> None:
         """float32 stays so, and stands in for autocast's own dtype, with float32 gradients."""
         signature, passes = self._signature, make()
@@ -120,6 +129,13 @@ class GradientPromises:
                 with torch.enable_grad():
                     function = getattr(module, self._signature.name)
                     expect_refusal(name, function, arguments | {name: made})
+
+
+class _Tracing(TorchDispatchMode):
+    """It changes nothing, but a call under it takes the path that a compiler would see."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
 
 
 class _GivesNoGradient(torch.autograd.Function):

@@ -20,6 +20,7 @@ from . import guard, modules, plan
 class Attention(guard.TrainingSwap):
     def __init__(self, module: Any, kernels: Kernels, sizes: Layer) -> None:
         self.sizes, architecture = sizes, sizes.architecture
+        self.counts = (sizes.heads, sizes.kv_heads, sizes.kv_heads)
         self.parts = ("q_norm", "k_norm") if architecture.head_norms else ()
         for norm in map(module.get_submodule, self.parts):
             if identify(norm) != (architecture, "RMSNorm"):
@@ -48,7 +49,8 @@ class Attention(guard.TrainingSwap):
         x = given.pop("hidden_states")
         if reason := guard.tensors(x):
             return Declined(reason)
-        attend = self.prepared(patch, module, x, autocast_dtype(x) or x.dtype, given)
+        dtype = autocast_dtype(x) or x.dtype
+        attend = self.prepared(patch, module, x, dtype, given)
         if isinstance(attend, str):
             return Declined(attend)
 
@@ -59,18 +61,18 @@ class Attention(guard.TrainingSwap):
             projections = projections[0].split(self.widths, -1)
         if [each.shape[-1] for each in projections] != self.widths:
             return Declined("its projections do not have the sizes of its config")
-        mixed, weights = attend(*projections)
+        heads = (each.to(dtype).unflatten(2, (-1, self.sizes.head_dim)) for each in projections)
+        mixed, weights = attend(*heads)
         return module.o_proj(mixed), weights
 
     @property
     def widths(self) -> list[int]:
-        sizes = self.sizes
-        return [heads * sizes.head_dim for heads in (sizes.heads, sizes.kv_heads, sizes.kv_heads)]
+        return [count * self.sizes.head_dim for count in self.counts]
 
     def prepared(
         self, patch: Patch, module: Any, x: torch.Tensor, dtype: torch.dtype, given: dict[str, Any]
     ) -> Callable[..., Any] | str:
-        """From q, k and v to the input of `o_proj` and any attention weights. Or why not."""
+        """From the heads of q, k and v to the input of `o_proj` and any weights. Or why not."""
         angles = given.pop("position_embeddings")
         cache = next(given.pop(name) for name in attending.CACHE_NAMES if name in given)
         if not isinstance(angles, tuple):
@@ -91,8 +93,7 @@ class Attention(guard.TrainingSwap):
             turn = tuple(each if each.dtype == dtype else each.float() for each in turn)
             return kernel.run(q, k, *turn, *(weight.to(dtype) for weight in norms))
 
-        def attend(*projections: torch.Tensor) -> Any:
-            heads = tuple(each.to(dtype).unflatten(2, (-1, sizes.head_dim)) for each in projections)
+        def attend(*heads: torch.Tensor) -> Any:
             return attending.attend(
                 sizes, self._modeling, module, heads, rope, angles, cache, given
             )

@@ -41,18 +41,25 @@ def is_of_fsdp(thing: Any) -> bool:
     return str(getattr(thing, "__module__", "")).startswith("torch.distributed.fsdp")
 
 
+def _child(module: Any, steps: Sequence[str]) -> Any:
+    """`get_submodule` would take a twentieth of the host's time in a forward pass."""
+    for step in steps:
+        module = module._modules[step]
+    return module
+
+
 class TrainingSwap(Swap):
     """Its weights may be anywhere when it is made, since a trainer moves and shards them later."""
 
     def watch_over(self, module: nn.Module, settings: Mapping[str, Sequence[str]]) -> None:
         """All but the module itself are fused away."""
-        self._fused = tuple(path for path in settings if path)
+        self._fused = tuple(tuple(path.split(".")) for path in settings if path)
         guard.require_stock(*map(module.get_submodule, settings))
         self.watch = guard.Watch(module, settings)
 
     def objection(self, module: Any) -> str | None:
         reason = guard.context() or self.watch.change(unwrapped(module))
-        return reason or guard.backward_hooks(*map(module.get_submodule, self._fused))
+        return reason or guard.backward_hooks(*[_child(module, each) for each in self._fused])
 
     def serve(self, patch: Patch, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
         reason = self.objection(module)

@@ -50,7 +50,10 @@ class DecoderLayer(guard.TrainingSwap):
         given = self._arguments.by_name(arguments, keywords)
         if given is None:
             return Declined("it was called with unusual arguments")
-        x, weights = given.pop("hidden_states"), list(layer.parameters())
+        x, norms = given.pop("hidden_states"), self._architecture.norms
+        operands = {role: sizes.operands(each) for role, each in self._linears(layer).items()}
+        weights = [tensor for groups in operands.values() for group in groups for tensor in group]
+        weights += [getattr(layer, name).weight for name in norms if name]
         if reason := guard.tensors(x, *weights):
             return Declined(reason)
         if any(each.dtype != x.dtype for each in weights) or autocast_dtype(x) not in (
@@ -63,9 +66,10 @@ class DecoderLayer(guard.TrainingSwap):
         if isinstance(attend, str) or isinstance(launch, str):
             return Declined("it has no kernels for this call")
 
-        norms, linears = self._architecture.norms, self._linears(layer)
-        product = partial(self._product, launch, layer, linears)
-        q, k, v = product("qkv", x, norms.before_attention).split(self._attention.widths, -1)
+        product = partial(self._product, launch, layer, operands)
+        qkv = product("qkv", x, norms.before_attention)
+        heads = qkv.view(*x.shape[:2], sum(self._attention.counts), self._attention.sizes.head_dim)
+        q, k, v = heads.split_with_sizes(self._attention.counts, 2)
         # Attention saves v, and a view would keep q and k too. Only their norms need those.
         mixed, _ = attend(q, k, v if self._architecture.head_norms else v.contiguous())
         x = self._close(launch, layer, partial(product, "o", mixed), x, norms.after_attention)
@@ -85,14 +89,14 @@ class DecoderLayer(guard.TrainingSwap):
     def _product(
         launch: Launch,
         layer: Any,
-        linears: dict[str, list[Any]],
+        operands: dict[str, list[list[torch.Tensor]]],
         role: str,
         x: torch.Tensor,
         norm: str | None = None,
         residual: torch.Tensor | None = None,
     ) -> torch.Tensor:
         last = [getattr(layer, norm).weight] if norm else [] if residual is None else [residual]
-        return launch(role, x, *sizes.operands(linears[role]), *last)
+        return launch(role, x, *operands[role], *last)
 
     @staticmethod
     def _close(
