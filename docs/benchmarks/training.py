@@ -56,9 +56,10 @@ def rmsnorm(rows=65_536, width=4096):
         "kgen": partial(
             kgen.jit("rmsnorm", hidden_size=width, eps=1e-6, backward=True).run, x, weight
         ),
-        "Liger": lambda: liger_rms_norm(x, weight, 1e-6),  # last: it overwrites `incoming`
+        "Liger": lambda: liger_rms_norm(x, weight, 1e-6),
     }
-    steps = {name: partial(gradients, run, (x, weight), incoming) for name, run in runs.items()}
+    # Each has an incoming gradient of its own, since Liger overwrites it.
+    steps = {n: partial(gradients, run, (x, weight), incoming.clone()) for n, run in runs.items()}
     compare(f"RMSNorm, {rows} x {width}", steps, rounds=31)
 
 
@@ -96,7 +97,7 @@ def llama(keys=LLAMA_1B, shape=(4, 2048)):
             return step(theirs)
 
     steps = {"torch": partial(step, plain), "kgen": partial(step, ours), "Liger": ligers_step}
-    compare(f"Llama 3.2 1B, {shape[0]} x {shape[1]} tokens", steps, rounds=5)
+    compare(f"Llama 3.2 1B, {shape[0]} x {shape[1]} tokens", steps, rounds=7)
 
 
 def curves(autocast, steps=200, shape=(8, 256)):
