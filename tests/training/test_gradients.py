@@ -3,6 +3,7 @@
 from itertools import product
 
 import pytest
+import torch
 from support import assert_passes_ruff, assert_refused
 
 from kgen.kit.harness import Reach
@@ -129,3 +130,15 @@ def test_what_would_lose_gradients_is_refused(option, kgen):
 def test_a_pair_module_does_not_train_in_float16(family, kgen):
     result = kgen("render", family, "--compute-dtype", "fp16", "--backward")
     assert_refused(result, "backward", "bfloat16 or float32")
+
+
+def test_an_eager_call_takes_no_operator_either_way(load_kernel, device):
+    module = load_kernel(**GEMM, backward=True)
+    x, *parts = (
+        torch.ones(rows, 40, dtype=torch.bfloat16, device=device, requires_grad=True)
+        for rows in (2, 32, 16)
+    )
+    with torch.profiler.profile() as profile:
+        module.run(x, parts).sum().backward()
+    assert [event.name for event in profile.events() if "kgen::" in event.name] == []
+    assert x.grad.eq(48).all() and all(part.grad.eq(2).all() for part in parts)
