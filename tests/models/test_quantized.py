@@ -17,6 +17,8 @@ from kgen.patcher.quantized.packing import Packing
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
+import checkpoints  # noqa: E402
+
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
 INT4 = Packing("int4", 32)
 GPTQ = Packing("int4", 32, zero_points=True, act_order=True)
@@ -49,7 +51,9 @@ def logits(model, tokens=3):
 
 
 def generated(model):
+    """The tokens are forced, or a near tie could send two models different ways."""
     options = {"max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True}
+    options["sequence_bias"] = [[[7], 100.0]]
     return model.generate(torch.tensor([[5, 9, 2]], device=model.device), **options).logits
 
 
@@ -228,3 +232,24 @@ def test_init_covers_orders_that_differ_and_orders_that_do_not(tiny_model, kgen,
 def test_init_names_what_it_cannot_serve(keys, options, words, tiny_model, kgen):
     write_config(tiny_model("llama", torch.float16, **SIZES), GPTQ_CONFIG, **keys)
     assert_refused(kgen("init", "--model", ".", *options), words)
+
+
+@pytest.mark.parametrize(
+    ("name", "model_type"),
+    [
+        ("fp8 blocks", "mixtral"),
+        ("gptq, act order", "phi3"),
+        *(pytest.param(name, "qwen2", marks=pytest.mark.slow) for name in checkpoints.FORMATS),
+    ],
+)
+def test_init_writes_the_kernels_of_a_loaded_checkpoint(
+    name, model_type, tiny_model, tmp_path, kgen, device
+):
+    plain = tiny_model(model_type, torch.float16, **SIZES).cpu()
+    made = checkpoints.FORMATS[name]()
+    folder, twin = checkpoints.write(plain, tmp_path, *made, checkpoints.is_projection)
+    assert kgen("init", "--model", folder).exit_code == kgen("render").exit_code == 0
+    model = library.load(folder, patched=False)
+    patch = library.patch(model, "generated", strict=True)
+    assert "generate" in patch.swapped, patch.left
+    assert_close(generated(model), generated(type(plain).from_pretrained(twin).to(device)))
