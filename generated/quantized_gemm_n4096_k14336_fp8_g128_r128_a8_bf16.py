@@ -26,7 +26,7 @@
 # fp8_activations = true
 # fp8_input = false
 # fp8_output = false
-# checksum = "94b90ad3a7285e5c"
+# checksum = "062191cd55b0e86e"
 # ///
 """A linear layer from 14336 to 4096 features, with fp8 weights.
 
@@ -94,7 +94,7 @@ GEMM_TILES = {
         #                  block block block split   num    num                       early
         #                      m     n     k     k warps stages    fp8    tma    pdl launch
         # heuristic
-        (      16, GemmTile(  16,   64,  256,    8,    4,     3, False,  True,  True, False)),
+        (      16, GemmTile(  16,   64,  256,    8,    4,     4, False,  True,  True, False)),
         (      32, GemmTile(  32,   64,  256,    8,    4,     3, False,  True,  True, False)),
         (      64, GemmTile(  64,  128,  128,    4,    4,     6,  True,  True,  True, False)),
         (     128, GemmTile( 128,  128,  128,    4,    8,     6,  True,  True,  True, False)),
@@ -123,7 +123,7 @@ class RowTile(NamedTuple):
 
 
 ROW_TILES = {
-    "h100": RowTile(4, 2048, 4, 7, True),  # heuristic
+    "h100": RowTile(2, 2048, 4, 7, True),  # heuristic
     "portable": RowTile(8, 2048, 4, 1, False),  # heuristic
 }
 

@@ -26,7 +26,7 @@
 # fp8_activations = false
 # fp8_input = false
 # fp8_output = false
-# checksum = "aff358f08bfc0250"
+# checksum = "921804a4581ac6a8"
 # ///
 """A linear layer from 14336 to 4096 features, with int4 weights.
 
@@ -92,9 +92,9 @@ GEMM_TILES = {
         #                  block block block split   num    num                       early
         #                      m     n     k     k warps stages    fp8    tma    pdl launch
         # heuristic
-        (      16, GemmTile(  16,   64,  512,    8,    4,     3, False,  True,  True, False)),
-        (      32, GemmTile(  32,   64,  512,    8,    4,     3, False,  True,  True, False)),
-        (      64, GemmTile(  64,  128,  256,    4,    8,     4, False,  True,  True, False)),
+        (      16, GemmTile(  16,   64,  512,    8,    4,     3, False,  True,  True,  True)),
+        (      32, GemmTile(  32,   64,  256,    8,    4,     4, False,  True,  True,  True)),
+        (      64, GemmTile(  64,  128,  256,    4,    8,     4, False,  True,  True,  True)),
         (     128, GemmTile( 128,  128,  128,    4,    8,     5, False,  True,  True, False)),
         (     256, GemmTile( 256,  128,  128,    4,    8,     3, False,  True,  True, False)),
         (     512, GemmTile( 256,  128,  128,    2,    8,     3, False,  True,  True, False)),

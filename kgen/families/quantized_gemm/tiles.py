@@ -14,6 +14,8 @@ from kgen.patcher.quantized.packing import FP8_STEP
 
 _FP8_ARCHITECTURES = ("sm_89", "sm_90", "sm_100", "sm_103", "sm_120", "sm_121")
 _MOST_SUMS_PER_THREAD = 128
+# On Hopper, the step and the stages by bits and rows. Two programs fit on a multiprocessor.
+_FEW_ROWS = {(4, 16): (512, 3), (4, 32): (256, 4), (8, 16): (256, 4), (8, 32): (256, 3)}
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,8 @@ class TileStage(Stage[Tile]):
             height, is_narrow = 16 if rows <= 16 else 64, rows <= 128 or p.fp8_input
             return self._tile(target, rows, height, 64 if is_narrow else 128, 128, 3)
         if rows <= 32:
-            return self._tile(target, rows, rows, 64 * p.products, 2048 // p.packing.bits, 3)
+            step, stages = (256, 6) if p.fp8_input else _FEW_ROWS[p.packing.bits, rows]
+            return self._tile(target, rows, rows, 64 * p.products, step, stages)
         if p.suits_fp8_cores:
             waves = rows * p.n / (128 * 256) / target.multiprocessors
             return self._tile(target, rows, min(rows, 128), 256 if waves > 0.4 else 128, 128, 6)
@@ -110,7 +113,7 @@ class TileStage(Stage[Tile]):
             fp8=fp8,
             tma=target.architecture == "sm_90" and p.aligned,
             pdl=target.pdl,
-            early_launch=False,
+            early_launch=target.pdl and rows <= 64 and p.weights == "int4",
         )
         tile = self._fitted(tile, target, {})
         if target.architecture == "sm_90" and rows > 32:
