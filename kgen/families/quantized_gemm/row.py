@@ -35,8 +35,8 @@ class RowStage(Stage[RowTile]):
         is_long = p.k > 8192
         block_k = 4 * self._warp_columns if is_long else max(min(next_power_of_two(p.k), 2048), 32)
         rows_of_b = 4 if is_long else 64 * 1024 // p.packing.bits // block_k
-        if p.packing.bits == 8 and (is_long or p.columns <= 4096):
-            rows_of_b = max(rows_of_b // 2, p.products)  # narrow outputs need more programs
+        if p.n <= 4096 and not p.gated and not (is_long and p.weights == "int4"):
+            rows_of_b //= 2  # narrow outputs need more programs
         if not target.pdl:  # no kernel waits beside this one
             rows_of_b = max(rows_of_b, 8)
         return self._tile(target, min(rows_of_b, 256), block_k)
