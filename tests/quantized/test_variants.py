@@ -3,10 +3,14 @@
 from itertools import product
 
 import pytest
-from support import assert_passes_ruff
+import torch
+from support import assert_passes_ruff, edit
 
-from kgen import spec
+from kgen import loader, spec
+from kgen.families.gemm import promises
+from kgen.kit.compare import MismatchError
 from kgen.kit.errors import KgenError
+from kgen.kit.tensors import Tensors
 
 # Each with the cases that reach what it has of its own.
 VARIANTS = {
@@ -53,6 +57,26 @@ def test_variant_verifies(entry, cases, write_kernel, assert_verifies, device):
 @pytest.mark.parametrize("name", VARIANTS)
 def test_every_case_of_a_variant_verifies(name, write_kernel, assert_verifies):
     assert_verifies(write_kernel("quantized_gemm", **VARIANTS[name][0]))
+
+
+def test_far_rows_are_compared_with_rows_that_are_rounded_alike(write_kernel, monkeypatch, device):
+    if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("runs Hopper's tiles")
+    monkeypatch.setattr(promises, "_MANY_ELEMENTS", 2**15)
+    entry = {"n": 32, "k": 128, "weights": "fp8", "fp8_activations": True, "targets": ["h100"]}
+    kernel = write_kernel("quantized_gemm", **entry)
+    harness = kernel.spec.family.harness(kernel.spec.parameters)
+    (promise,) = (each for each in harness.promises() if each.name == "past 2^31 elements")
+
+    def check():
+        module = loader.load_file(kernel.path)
+        with loader.steered(module, kernel.spec.targets[0]):
+            promise.check(module, Tensors(device))
+
+    check()
+    edit(kernel.path, "A[1] + row.to(tl.int64)", "A[1] + row % 640")
+    with pytest.raises(MismatchError, match="far into the batch"):
+        check()
 
 
 @pytest.mark.parametrize(

@@ -17,12 +17,14 @@ from kgen.kit.tensors import Tensors, misaligned, padded_rows
 
 _MOST_WORKSPACE = 64 * 2**20
 _AROUND_LIMITS = sizes_around([bucket.limit for bucket in GemmStage.buckets])
+_MANY_ELEMENTS = 2**31
 _SIZES = [1, *_AROUND_LIMITS, 1600, 2053, 4400]
 
 
 class GemmPromises:
-    def __init__(self, parameters: Product, harness: SignatureHarness) -> None:
-        self._parameters, self._harness = parameters, harness
+    def __init__(self, parameters: Product, harness: SignatureHarness, alike_from: int = 1) -> None:
+        """A row is rounded in one way in all batches of `alike_from` rows or more."""
+        self._parameters, self._harness, self._alike_from = parameters, harness, alike_from
 
     def all(self, bounds_workspace: bool, batch_invariant: bool) -> Iterator[Promise]:
         if bounds_workspace:
@@ -97,18 +99,19 @@ class GemmPromises:
     def _many_rows(self, module: Implementation, tensors: Tensors) -> None:
         """The same few rows over and over must give the same few results, to the very end."""
         p, period = self._parameters, 7
-        repeats = min(2**31 // max(p.k, p.columns), 2**30 - 512) // period + 64
+        repeats = min(_MANY_ELEMENTS // max(p.k, p.columns), 2**30 - 512) // period + 64
         few = self._make(tensors, period)
         results = module.run(**_with_rows(few, lambda rows: rows.repeat(repeats, 1)))
         lowest, highest = results.view(repeats, period, -1).aminmax(dim=0)
         del results
         torch.cuda.empty_cache()
         # Other tiles add in another order, so the last bits may differ.
-        expected = module.run(**few)
+        enough = -(-self._alike_from // period)
+        expected = module.run(**_with_rows(few, lambda rows: rows.repeat(enough, 1)))[:period]
         worst = torch.maximum(highest - expected, expected - lowest).max()
         eps = max(torch.finfo(expected.dtype).eps, 1e-4)
         if not worst <= 2 * eps * expected.abs().max():
-            raise MismatchError("a row far into the batch differs from the same row alone")
+            raise MismatchError("a row far into the batch differs from the same row in a small one")
 
 
 def _with_rows(

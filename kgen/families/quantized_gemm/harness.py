@@ -141,7 +141,9 @@ class QuantizedHarness(ProductHarness):
     def own_promises(self) -> Iterator[Promise]:
         """They pass results on as inputs, which takes one dtype at both ends."""
         if self.parameters.has_row_kernel:
-            promises = GemmPromises(self.parameters, self)
+            # Only the tiles for many rows round them to FP8.
+            alike_from = max(self.sample_sizes) if self.parameters.suits_fp8_cores else 1
+            promises = GemmPromises(self.parameters, self, alike_from)
             yield from promises.all(bounds_workspace=False, batch_invariant=False)
 
 
