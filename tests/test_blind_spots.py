@@ -92,7 +92,11 @@ FAULTS = {
         "2700 rows",
         {"rows = A.numel() // K.value": "rows = min(A.numel() // K.value, 2048)"},
     ),
-    "residues past the eighth": (TRIMUL, "two chunks", {"half * 8 + index": "half * 0 + index"}),
+    "residues past the eighth": (
+        TRIMUL,
+        "two chunks",
+        {"2 * index + half": "2 * (index % 4) + half"},
+    ),
     "chunks after the first": (TRIMUL, "two chunks", {"height + i - top)": "height + i)"}),
     "a fake of another shape": (
         TRIMUL,

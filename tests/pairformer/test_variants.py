@@ -50,6 +50,14 @@ def test_rows_that_end_within_a_vector_fit_the_h100(write_kernel, compiler_worke
 
 
 @pytest.mark.parametrize("family", ["trimul", "triangle_attention", "transition"])
+def test_split_products_fit_blackwells_tensor_memory(family, write_kernel, compiler_worker):
+    kernel = write_kernel(family, dtype="fp32", compute_dtype="fp32")
+    job = Job(kernel, "compiled", targets.PORTABLE, Options(only="normal"), "sm_100")
+    checks = [event for event in compiler_worker.stream(perform, job) if isinstance(event, Check)]
+    assert [(check.status, check.detail) for check in checks] == [("passed", "")]
+
+
+@pytest.mark.parametrize("family", ["trimul", "triangle_attention", "transition"])
 def test_float32_products_are_split_unless_that_is_turned_off(family, write_kernel):
     exact = {"dtype": "fp32", "compute_dtype": "fp32"}
     assert "bf16x6" in write_kernel(family, **exact).path.read_text()

@@ -22,6 +22,7 @@ from kgen.kit.pairs.tiles import (
     misfit,
     num_stages_field,
     programs_field,
+    split_rows,
     tanh_field,
 )
 from kgen.kit.targets import Target
@@ -104,7 +105,7 @@ class Front(_AttentionStage[FrontTile]):
 
     def heuristic(self, target: Target, bucket: Bucket) -> FrontTile:
         if self._is_split:
-            return FrontTile(64, self._channels(4096), 2, 4, 1, False)
+            return FrontTile(split_rows(target), self._channels(4096), 2, 4, 1, False)
         if self._exact:
             return FrontTile(16, NARROWEST_DOT, 4, 4, 1, False)
         if not is_hopper(target):
@@ -133,7 +134,7 @@ class Core(_AttentionStage[CoreTile]):
 
     def heuristic(self, target: Target, bucket: Bucket) -> CoreTile:
         if self._is_split and self._parameters.padded_head <= 64:
-            return CoreTile(64, 32, 16, 4, 2)
+            return CoreTile(split_rows(target), 32, 16, 4, 2)
         if self._exact:
             return CoreTile(32, 32, 16, 4, 1)
         if is_hopper(target):
@@ -163,7 +164,7 @@ class Back(_AttentionStage[BackTile]):
     def heuristic(self, target: Target, bucket: Bucket) -> BackTile:
         tanh = has_tanh(target, self._parameters.compute_dtype)
         if self._is_split:
-            return BackTile(64, self._channels(4096), 2, 4, 1, tanh)
+            return BackTile(split_rows(target), self._channels(4096), 2, 4, 1, tanh)
         if self._exact:
             return BackTile(16, NARROWEST_DOT, 4, 4, 1, tanh)
         if is_hopper(target) and self._channels(_RESIDENT_ELEMENTS) == self._hidden:

@@ -20,6 +20,11 @@ def has_tanh(target: Target, compute_dtype: DType) -> bool:
     return compute_dtype != DType.FLOAT32 and is_nvidia(target)
 
 
+def split_rows(target: Target) -> int:
+    """Of a split float32 dot. From 64 on, Blackwell keeps its six sums in scarce tensor memory."""
+    return 64 if is_hopper(target) else 32
+
+
 def misfit(tile: Any, target: Target, compute_dtype: DType, shared_memory: int) -> str | None:
     """`shared_memory` is the least that the tile takes. The compiler may add to it."""
     maxnreg = getattr(tile, "maxnreg", 0)
