@@ -125,11 +125,20 @@ class Guarded:
     _MARGIN = 512  # bytes; a multiple of every alignment that a kernel may rely on
 
     def __init__(
-        self, shape: Shape, dtype: torch.dtype, device: torch.device, strides: Shape, offset: int
+        self,
+        shape: Shape,
+        dtype: torch.dtype,
+        device: torch.device,
+        strides: Shape,
+        offset: int,
+        poison: bool = True,
     ) -> None:
         span = 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, strides, strict=True))
         size = (offset + span) * dtype.itemsize + 2 * self._MARGIN
-        self._buffer = torch.full((size,), self._POISON, dtype=torch.uint8, device=device)
+        if poison:
+            self._buffer = torch.full((size,), self._POISON, dtype=torch.uint8, device=device)
+        else:
+            self._buffer = torch.empty(size, dtype=torch.uint8, device=device)
         start = self._MARGIN // dtype.itemsize + offset
         self.tensor = self._buffer.view(dtype).as_strided(shape, strides, start).detach()
 
@@ -171,7 +180,7 @@ class Tensors:
     def __init__(
         self, device: torch.device | str, seed: int = 0, exact: bool = False, fill: bool = True
     ) -> None:
-        """`exact` gives float64 tensors with those values. Without `fill` they hold only poison."""
+        """`exact` gives float64 tensors with those values. Without `fill` they hold no values."""
         self.device, self.seed = torch.device(device), seed
         self._exact, self._fill = exact, fill
         self.made: dict[str, Made] = {}
@@ -225,7 +234,8 @@ class Tensors:
         if name in self.made and self.made[name].request == (shape, dtype, values, layout):
             return self.made[name].guarded.tensor
         stored = torch.float64 if self._exact and dtype.is_floating_point else dtype
-        guarded = Guarded(shape, stored, self.device, *layout(shape))
+        poison = self._fill or math.prod(shape) < 2**22  # else no page of it is ever touched
+        guarded = Guarded(shape, stored, self.device, *layout(shape), poison)
         self.made[name] = Made(guarded, dtype, values, layout, written)
         self._write(name, self.made[name])
         return guarded.tensor

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
@@ -32,7 +33,7 @@ def recorded_launches() -> Iterator[list[Compilation]]:
     def record(kernel: Any, *arguments: Any, warmup: bool, **options: Any) -> None:
         compilations.append(partial(run, kernel, *arguments, warmup=True, **options))
 
-    with mock.patch.object(JITFunction, "run", record):
+    with mock.patch.object(JITFunction, "run", record), _without_products():
         yield compilations
 
 
@@ -47,8 +48,20 @@ def recorded_specializations() -> Iterator[list[tuple[str, str]]]:
     def record(kernel: Any, key: str, *_: Any) -> None:
         keys.append((kernel.fn.__name__, key))
 
-    with mock.patch.object(JITFunction, "_do_compile", record):
+    with mock.patch.object(JITFunction, "_do_compile", record), _without_products():
         yield keys
+
+
+@contextmanager
+def _without_products() -> Iterator[None]:
+    """Those that host code leaves to torch take a CPU minutes, and nothing reads their results."""
+
+    def skip(product: Callable[..., Any], *operands: Any, **keywords: Any) -> Any:
+        return product(*operands, **keywords) if keywords.get("out") is None else keywords["out"]
+
+    skipping: dict[str, Any] = {n: partial(skip, getattr(torch, n)) for n in ("addmm", "bmm", "mm")}
+    with mock.patch.multiple(torch, **skipping):
+        yield
 
 
 @contextmanager
