@@ -9,14 +9,7 @@ from kgen.kit import fields
 from kgen.kit.dtypes import DType
 from kgen.kit.family import Bucket, Stage, num_warps_field
 from kgen.kit.pairs import packing
-from kgen.kit.pairs.tiles import (
-    has_tanh,
-    is_hopper,
-    misfit,
-    num_stages_field,
-    split_rows,
-    tanh_field,
-)
+from kgen.kit.pairs.tiles import has_tanh, is_hopper, misfit, num_stages_field, tanh_field
 from kgen.kit.targets import Target
 
 
@@ -53,7 +46,7 @@ class TransitionStage(Stage[Tile]):
         if self._parameters.compute_dtype == DType.FLOAT32:
             if is_hopper(target) and self._dim <= 128:
                 return self._tile(target, 128, 32, 8, 2)
-            return self._tile(target, split_rows(target) if self._dim <= 128 else 32, 16, 4, 1)
+            return self._tile(target, 32, 16, 4, 1)  # Blackwell has no room for 64 split rows
         if is_hopper(target):
             return self._tile(target, 128, 64 if self._dim <= 128 else 16, 8, 3)
         return self._tile(target, 64, 32 if self._dim <= 128 else 16, 4, 2)

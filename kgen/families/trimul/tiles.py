@@ -113,8 +113,6 @@ class _TriMulStage(Stage[TileT]):
     def misfit(self, tile: TileT, target: Target) -> str | None:
         if getattr(tile, "block_hidden", 0) > self._hidden:
             return f"block_hidden is at most {self._hidden}"
-        if getattr(tile, "prefetch", False) and not is_nvidia(target):
-            return "prefetch needs an NVIDIA GPU"
         dtype, needed = self._layout.parameters.compute_dtype, self._least_shared_memory(tile)
         return misfit(tile, target, dtype, needed) or super().misfit(tile, target)
 
@@ -143,10 +141,8 @@ class ResidentFront(_TriMulStage[ResidentFrontTile]):
         shapes = ((128, 1, 1), (128, 1, 3), (64, 1, 3), (64, 2, 1))
         for (pairs, slices, stages), block in product(shapes, (32, 64)):
             block = min(block, self._hidden)
-            steps, prefetch = (
-                2 * self._hidden // (block * slices),
-                stages == 1 and is_nvidia(target),
-            )
+            steps = 2 * self._hidden // (block * slices)
+            prefetch = stages == 1 and is_nvidia(target)
             tile = ResidentFrontTile(pairs, block, steps, 1, pairs // 16, stages, tanh, prefetch)
             fitting = target.shared_memory // (self._least_shared_memory(tile) + 1024)
             yield replace(tile, programs=max(min(fitting, 4), 1))

@@ -27,6 +27,8 @@ def split_rows(target: Target) -> int:
 
 def misfit(tile: Any, target: Target, compute_dtype: DType, shared_memory: int) -> str | None:
     """`shared_memory` is the least that the tile takes. The compiler may add to it."""
+    if getattr(tile, "prefetch", False) and not is_nvidia(target):
+        return "prefetch needs an NVIDIA GPU"
     maxnreg = getattr(tile, "maxnreg", 0)
     if maxnreg and (maxnreg < 32 or not is_nvidia(target)):
         return "maxnreg needs an NVIDIA GPU, and to be at least 32"
