@@ -16,7 +16,8 @@
 # label_smoothing = 0.0
 # logit_scale = 1.0
 # softcap = 0.0
-# checksum = "fde112c4c7ac1d5f"
+# chunks = "vocabulary"
+# checksum = "1bd33eb4340be8eb"
 # ///
 """A head from 2048 features to 128256 logits, and their cross entropy.
 
@@ -181,13 +182,17 @@ def _score(x, weight, labels, count, loss, kept=(), totals=None) -> None:
         _fill_logits(x, weight, start, logits)
         tensors = (logits, labels, totals, losses, in_range)
         _launch(loss_kernel, tile, (len(x), 1, 1), tensors, _in_groups(start, width))
-    torch._assert_async(in_range, "labels has one that is neither ignored nor in the vocabulary")
-    loss.copy_(losses.sum() / _divisor(labels, count))
+    _finish(in_range, losses, labels, count, loss)
 
 
 def _chunk_width(tokens: int) -> int:
     share, affordable = _ceil_div(VOCAB.value, FEWEST_CHUNKS), CHUNK_LOGITS // max(tokens, 1)
     return _ceil_div(min(share, max(affordable, NARROWEST)), GROUP.value) * GROUP.value
+
+
+def _finish(in_range, losses, labels, count, loss) -> None:
+    torch._assert_async(in_range, "labels has one that is neither ignored nor in the vocabulary")
+    loss.copy_(losses.sum() / _divisor(labels, count))
 
 
 def _in_groups(start: int, width: int) -> tuple[int, int]:
@@ -202,9 +207,6 @@ def _fill_logits(x, weight, start: int, logits) -> None:
 
 def _divisor(labels, count) -> torch.Tensor:
     return ((labels != IGNORE_INDEX.value).sum() if count is None else count).float()
-
-
-KEPT_CHUNKS = 2  # from the forward pass. The other chunks' logits are made again
 
 
 @triton.jit(do_not_specialize=["first_group", "groups"])
@@ -233,6 +235,9 @@ def loss_backward_kernel(
     grad = tl.exp(logits - largest) * (1 / total)
     grad -= tl.where(column == label - start, 1.0, 0.0)
     tl.store(grad_ptr + at, grad * scale, mask)
+
+
+KEPT_CHUNKS = 2  # from the forward pass. The other chunks' logits are made again
 
 
 def _score_kept(x, weight, labels, count) -> list:
@@ -540,12 +545,15 @@ def _product(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, alpha: float =
     torch.addmm(out, a, b, beta=0, alpha=alpha, out=out)
 
 
-def _add_product(a: torch.Tensor, b: torch.Tensor, total: torch.Tensor) -> None:
-    """total += a @ b, in float32. Only cuBLAS can sum 16-bit operands into that."""
+def _add_product(
+    a: torch.Tensor, b: torch.Tensor, total: torch.Tensor, afresh: bool = False
+) -> None:
+    """Add a @ b to `total`, or start it afresh. Only cuBLAS sums 16-bit operands into float32."""
+    beta = 0 if afresh else 1
     if a.dtype != total.dtype and a.is_cuda and torch.version.cuda:
-        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+        torch.addmm(total, a, b, beta=beta, out_dtype=total.dtype, out=total)
     else:
-        torch.addmm(total, a.float(), b.float(), out=total)
+        torch.addmm(total, a.float(), b.float(), beta=beta, out=total)
 
 
 def _ceil_div(a: int, b: int) -> int:

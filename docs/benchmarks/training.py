@@ -68,10 +68,11 @@ def loss(tokens=8192, hidden=2048, vocabulary=128_256):
 
     x, weight = random(tokens, hidden), random(vocabulary, hidden, scale=0.02)
     labels = torch.randint(vocabulary, (tokens,), device=DEVICE)
-    ours = kgen.jit("linear_cross_entropy", hidden_size=hidden, vocab_size=vocabulary)
+    ours = partial(kgen.jit, "linear_cross_entropy", hidden_size=hidden, vocab_size=vocabulary)
     runs = {
         "torch": lambda: F.cross_entropy(F.linear(x, weight).float(), labels),
-        "kgen": partial(ours.run, x, weight, labels),
+        "kgen": partial(ours().run, x, weight, labels),
+        "kgen, by tokens": partial(ours(chunks="tokens").run, x, weight, labels),
         "Liger": partial(LigerFusedLinearCrossEntropyLoss(), weight, x, labels),
     }
     steps = {name: partial(gradients, run, (x, weight)) for name, run in runs.items()}

@@ -135,7 +135,8 @@ class Gradients:
         _f_keeping(*arguments, *results, *keeps), in place of `_f` where gradients are needed
 
     A prepared argument reaches all of these as the group that it is made from, so it too calls
-    for `_f_keeping`.
+    for `_f_keeping`. With `looks_ahead`, the arguments of those two end with a flag for each one
+    `of`, which says whether it requires a gradient.
     """
 
     of: tuple[str, ...]  # each is saved, or has the axes and dtype of a result or a saved tensor
@@ -143,6 +144,11 @@ class Gradients:
     keeps: tuple[str, ...] = ()  # further tensors, which the forward pass makes only for this
     # Arguments whose gradient is just that of a result, or of one of those in `of`.
     same_as: Mapping[str, str] = field(default_factory=dict)
+    looks_ahead: bool = False  # the forward pass works on the gradients of `of`, all plain tensors
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return tuple(f"wants_{name}" for name in self.of if self.looks_ahead)
 
     @property
     def arguments(self) -> tuple[str, ...]:

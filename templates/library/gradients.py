@@ -124,12 +124,15 @@ def _product(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, alpha: float =
     torch.addmm(out, a, b, beta=0, alpha=alpha, out=out)
 
 
-def _add_product(a: torch.Tensor, b: torch.Tensor, total: torch.Tensor) -> None:
-    """total += a @ b, in float32. Only cuBLAS can sum 16-bit operands into that."""
+def _add_product(
+    a: torch.Tensor, b: torch.Tensor, total: torch.Tensor, afresh: bool = False
+) -> None:
+    """Add a @ b to `total`, or start it afresh. Only cuBLAS sums 16-bit operands into float32."""
+    beta = 0 if afresh else 1
     if a.dtype != total.dtype and a.is_cuda and torch.version.cuda:
-        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+        torch.addmm(total, a, b, beta=beta, out_dtype=total.dtype, out=total)
     else:
-        torch.addmm(total, a.float(), b.float(), out=total)
+        torch.addmm(total, a.float(), b.float(), beta=beta, out=total)
 
 
 def _sum_rows(rows: torch.Tensor, out: torch.Tensor, alpha: float = 1) -> None:

@@ -177,7 +177,7 @@ def test_the_trainer_accumulates_batches_of_unequal_lengths(tiny_model, tmp_path
     expected, model = trained(tiny_model(**QWEN)), tiny_model(**QWEN).cpu()
     patch = library.patch(model, training=True, strict=True)
     assert_same(trained(model), expected)
-    assert patch.calls["linear_cross_entropy_h64_v96_fp32"] == 4
+    assert patch.calls["linear_cross_entropy_h64_v96_fp32_tokens"] == 4
 
 
 def test_the_trainer_in_mixed_precision_also_evaluates(tiny_model, tmp_path, device):
@@ -194,7 +194,7 @@ def test_the_trainer_in_mixed_precision_also_evaluates(tiny_model, tmp_path, dev
     expected, model = outcome(tiny_model(**QWEN)), tiny_model(**QWEN)
     patch = library.patch(model, training=True, strict=True)
     torch.testing.assert_close(outcome(model), expected, rtol=0.01, atol=0.05)
-    assert patch.calls["linear_cross_entropy_h64_v96_bf16"] == 2
+    assert patch.calls["linear_cross_entropy_h64_v96_bf16_tokens"] == 2
 
 
 def test_logits_are_there_for_whoever_can_want_them(tiny_model, batch):

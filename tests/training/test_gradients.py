@@ -15,6 +15,7 @@ ROPE = {"family": "rope", "heads": 6, "kv_heads": 3, "head_dim": 24}
 FUSED = {"family": "fused_add_rmsnorm", "hidden_size": 2048, "residual": "return"}
 GEMM = {"family": "gemm", "n": 48, "k": 40, "dtype": "bf16"}
 LOSS = {"family": "linear_cross_entropy", "hidden_size": 24, "vocab_size": 700}
+BY_TOKENS = LOSS | {"chunks": "tokens"}
 TRIMUL = {"family": "trimul", "dim": 32, "hidden_dim": 16, "gate": "output"}
 ATTENTION = {"family": "triangle_attention", "dim": 32, "heads": 1, "head_dim": 16}
 TRANSITION = {"family": "transition", "dim": 32, "hidden_dim": 48}
@@ -24,6 +25,7 @@ USUAL = {
     "triangle attention": ATTENTION,
     "transition": TRANSITION | {"dtype": "fp32", "compute_dtype": "bf16"},
     "the loss": LOSS,
+    "the loss by tokens": BY_TOKENS,
     "a gated gemm": GEMM | {"epilogue": "silu_mul", "prologue": "rmsnorm"},
     "layernorm": {"family": "layernorm", "hidden_size": 1500},
     "llama's add and norm": FUSED | {"rounding": "llama"},
@@ -50,6 +52,8 @@ OTHERS = {
     "a loss for each token": LOSS | {"reduction": "none", "bias": True, "dtype": "fp32"},
     "a capped loss": LOSS | {"softcap": 3, "logit_scale": 0.5, "reduction": "sum"},
     "a smoothed loss": LOSS | {"label_smoothing": 0.1, "ignore_index": 0, "dtype": "fp16"},
+    "a capped loss by tokens": BY_TOKENS | {"softcap": 3, "logit_scale": 8, "reduction": "sum"},
+    "a biased loss by tokens": BY_TOKENS | {"label_smoothing": 0.1, "bias": True, "dtype": "fp16"},
     "a plain gemm": GEMM | {"dtype": "fp32"},
     "a gemm that adds": GEMM | {"epilogue": "add", "bias": True, "alpha": 0.3, "dtype": "fp16"},
     "gelu": GEMM | {"epilogue": "gelu", "bias": True, "alpha": -2},
@@ -69,7 +73,7 @@ def test_gradients_are_right(entry, write_kernel, device):
 
     def selects(check):
         """The other families' forward passes have tests of their own."""
-        is_new = entry is LOSS or check.name.startswith("gradients")
+        is_new = entry in (LOSS, BY_TOKENS) or check.name.startswith("gradients")
         return is_new and check.reach == Reach.ANYWHERE
 
     for case in harness.cases([]):

@@ -3,11 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from support import assert_refused
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 HIDDEN, VOCABULARY = 16, 2500
 SIZES = {"hidden_size": HIDDEN, "vocab_size": VOCABULARY}
+EITHER_WAY = pytest.mark.parametrize("chunks", ["vocabulary", "tokens"])
 
 
 def inputs(tokens, dtype, device):
@@ -22,8 +24,9 @@ def with_gradients(loss, *leaves):
     return loss, *torch.autograd.grad(loss, leaves)
 
 
-def test_it_compiles_for_any_number_of_tokens(load_kernel, device):
-    run = load_kernel("linear_cross_entropy", **SIZES, dtype="fp32").run
+@EITHER_WAY
+def test_it_compiles_for_any_number_of_tokens(chunks, load_kernel, device):
+    run = load_kernel("linear_cross_entropy", **SIZES, dtype="fp32", chunks=chunks).run
     compiled = torch.compile(run, fullgraph=True, dynamic=True, backend="aot_eager")
     for tokens in (3, 5):
         x, weight, labels = inputs(tokens, torch.float32, device)
@@ -31,14 +34,28 @@ def test_it_compiles_for_any_number_of_tokens(load_kernel, device):
         torch.testing.assert_close(with_gradients(compiled(x, weight, labels), x, weight), expected)
 
 
-def test_a_loss_scale_saves_small_gradients_in_float16(load_kernel, device):
-    run = load_kernel("linear_cross_entropy", **SIZES, dtype="fp16").run
+@EITHER_WAY
+def test_a_loss_scale_saves_small_gradients_in_float16(chunks, load_kernel, device):
+    run = load_kernel("linear_cross_entropy", **SIZES, dtype="fp16", chunks=chunks).run
     x, weight, labels = inputs(3, torch.float16, device)
     count = torch.tensor(2**20, device=device)  # so each probability's share is below 2^-24
     (65_536 * run(x, weight, labels, count)).backward()
     truth = weight.detach().double().requires_grad_()
     (F.cross_entropy(x.double() @ truth.T, labels, reduction="sum") / 16).backward()
     torch.testing.assert_close(weight.grad.double(), truth.grad, rtol=0.01, atol=2e-7)
+
+
+def test_a_frozen_head_gets_no_sums(load_kernel, device):
+    run = load_kernel("linear_cross_entropy", **SIZES, chunks="tokens").run
+    x, weight, labels = inputs(3, torch.bfloat16, device)
+    saved = run(x, weight.detach(), labels).grad_fn.saved_tensors
+    sums = [each.numel() for each in saved if each is not None and each.dtype == torch.float32]
+    assert sums == [x.numel(), 0]
+
+
+def test_chunks_of_tokens_need_a_reduction(kgen):
+    options = ("--hidden-size=8", "--vocab-size=9", "--chunks=tokens", "--reduction=none")
+    assert_refused(kgen("render", "linear_cross_entropy", *options), "chunks", "reduction")
 
 
 class Allocations(TorchDispatchMode):

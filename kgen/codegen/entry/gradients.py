@@ -37,6 +37,8 @@ def write_call(lines: Lines, signature: Signature) -> None:
         dispatch.number(name, argument) if isinstance(argument, Scalar) else name
         for name, argument in signature.arguments.items()
     ]
+    if signature.gradients.looks_ahead:
+        arguments += [f"{name}.requires_grad" for name in signature.gradients.of]
     if not out:
         return lines.call(f"return {step}", arguments, ")[0]" if signature.gradients.keeps else ")")
     others = list(signature.results)[1:]
@@ -62,6 +64,7 @@ class _Passes:
         self._outputs = [*signature.results, *gradients.keeps]
         self._incoming = [f"grad_{name}" for name in signature.results]
         self._scalars = {n: a for n, a in self._arguments.items() if isinstance(a, Scalar)}
+        self._arguments |= dict.fromkeys(gradients.flags, Scalar(bool))  # for the forward pass only
         self._saved = [*gradients.saves, *gradients.keeps]
         # Otherwise the forward pass is the one that runs without gradients.
         self._has_own_forward = bool(gradients.keeps) or self._arguments != signature.arguments

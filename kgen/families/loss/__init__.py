@@ -14,6 +14,11 @@ if TYPE_CHECKING:
     from kgen.kit.harness import Harness
 
 _BACKWARD_TEMPLATE = "backward/loss.py.jinja"
+_FINISHING = {
+    "mean": "in_range, losses, labels, count, loss",
+    "sum": "in_range, losses, loss",
+    "none": "in_range",
+}
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,11 @@ class LinearCrossEntropy(Family[LossParameters]):
             "arguments": list(p.arguments),
             "backward_parameters": ["grad_loss", *gradients.saves, *gradients.keeps, *made],
             "head": ", ".join(p.head),
+            "differentiated": gradients.of,
+            "wants": list(gradients.flags),
+            "sums": list(gradients.keeps),
             "losses": "losses" if is_reduced else "loss",
+            "finishing": _FINISHING[p.reduction],
             "loss_shape": "[]" if is_reduced else "[...]",
             "group": GROUP,
             "fewest_chunks": FEWEST_CHUNKS,

@@ -39,11 +39,18 @@ class LossParameters:
     softcap: float = fields.real(
         "Then they become softcap * tanh(logits / softcap), as in Gemma; 0 for no cap.", 0, 1e3, 0.0
     )
+    chunks: str = fields.choice(
+        "What is cut. With tokens it is faster, and holds the weight's gradient in float32.",
+        "vocabulary",
+        "tokens",
+    )
     backward: bool = backward_field(default=True)
 
     def __post_init__(self) -> None:
         if 0 < self.softcap < 1e-3:
             raise KgenError(f"softcap: needs 0, or at least 0.001, got {self.softcap}")
+        if self.chunks == "tokens" and self.reduction == "none":
+            raise KgenError("chunks: tokens needs a reduction, since it sums their gradients early")
 
     @property
     def head(self) -> list[str]:
@@ -64,7 +71,9 @@ class LossParameters:
 
     @property
     def gradients(self) -> Gradients:
-        return Gradients(of=("x", *self.head), saves=(*self.arguments,), keeps=("kept", "totals"))
+        of, by_tokens = ("x", *self.head), self.chunks == "tokens"
+        keeps = tuple(f"{name}_sums" for name in of) if by_tokens else ("kept", "totals")
+        return Gradients(of=of, saves=(*self.arguments,), keeps=keeps, looks_ahead=by_tokens)
 
     @cached_property
     def signature(self) -> Signature:

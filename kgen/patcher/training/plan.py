@@ -22,7 +22,8 @@ def norm_kernel(architecture: Architecture, width: int, eps: float) -> Entry:
 
 
 def loss_kernel(hidden: int, vocabulary: int, divisor: float, cap: float | None) -> Entry:
-    entry = {"family": "linear_cross_entropy", "hidden_size": hidden, "vocab_size": vocabulary}
+    sizes = {"hidden_size": hidden, "vocab_size": vocabulary}
+    entry = {"family": "linear_cross_entropy", **sizes, "chunks": "tokens"}
     scale = {} if divisor == 1 else {"logit_scale": 1 / divisor}
     return entry | scale | ({"softcap": cap} if cap else {})
 
