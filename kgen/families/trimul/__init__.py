@@ -28,7 +28,7 @@ class TriMul(Family[TriMulParameters]):
         tiles.ProductTile,
         *backward.TILE_TYPES,
     )
-    optional_stages = ("gates", *backward.STAGES)
+    optional_stages = ("plane_norm", "gates", *backward.STAGES)
     template = "trimul.py.jinja"
     backward_template = "backward/trimul.py.jinja"
 
@@ -36,8 +36,10 @@ class TriMul(Family[TriMulParameters]):
         p, n = parameters, 512
         if not p.backward:
             return tiles.stages(Layout(p))
+        # t's channels are planes, so this norm sums across warps and is slower with more of them.
+        plane_norm = backward.norm_stage("plane_norm", backward.NormTile(4096, 2, 4, 1), n)
         gates = backward.linear_stage(p, "gates", "trimul", n)
-        return [*tiles.stages(Layout(p)), *backward.shared_stages(p, n), gates]
+        return [*tiles.stages(Layout(p)), *backward.shared_stages(p, n), plane_norm, gates]
 
     def signatures(self, parameters: TriMulParameters) -> Sequence[Signature]:
         return signatures(parameters)

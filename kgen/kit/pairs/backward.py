@@ -77,10 +77,14 @@ def gradients(p: Parameters, keeps: tuple[str, ...] = ()) -> Gradients | None:
     return found if p.backward else None
 
 
+def norm_stage(name: str, on_hopper: NormTile, timed_at: int) -> Stage[Any]:
+    others = starmap(NormTile, product((4096, 8192), (2, 4), (4, 8), (1, 2, 3)))
+    tiles = Choices(NormTile(4096, 2, 8, 1), on_hopper, others)
+    return BackwardStage(name, "pairs/norm", tiles, timed_at)
+
+
 def shared_stages(p: Parameters, timed_at: int) -> list[Stage[Any]]:
-    shapes = product((4096, 8192), (2, 4), (4, 8), (1, 2, 3))
-    norms = Choices(NormTile(4096, 2, 8, 1), NormTile(4096, 2, 4, 1), starmap(NormTile, shapes))
-    stages: list[Stage[Any]] = [BackwardStage("norm", "pairs/norm", norms, timed_at)]
+    stages = [norm_stage("norm", NormTile(4096, 2, 8, 3), timed_at)]
     if p.compute_dtype == DType.FLOAT32:
         usual = MatmulTile(64, 32 if p.split_products else 16, 4, 2)
         others = [MatmulTile(side, d, side // 16, 3) for side, d in product((64, 128), (16, 32))]
