@@ -63,6 +63,18 @@ def test_a_pairformers_kernels_are_clean(tool, write_kernel):
     assert_clean(tool, [kernel.path for kernel in kernels], samples=3)
 
 
+def test_packed_weights_and_experts_are_clean(tool, write_kernel):
+    product = {"n": 384, "k": 2048}
+    experts = {"hidden_size": 256, "intermediate_size": 128, "experts": 8, "top_k": 2}
+    kernels = [
+        write_kernel("quantized_gemm", **product, weights="int4", zero_points=True),
+        write_kernel("quantized_gemm", **product, weights="fp8", fp8_activations=True),
+        write_kernel("moe", **experts),
+        write_kernel("moe", **experts, weights="int4"),
+    ]
+    assert_clean(tool, [kernel.path for kernel in kernels], samples=3)
+
+
 def assert_clean(tool, paths, samples):
     assert paths
     # Only our kernels, not torch's or cuBLAS's.

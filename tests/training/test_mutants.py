@@ -12,6 +12,7 @@ NORM = {"family": "rmsnorm", "hidden_size": 2048}
 FUSED = NORM | {"family": "fused_add_rmsnorm", "residual": "return"}
 ROPE = {"family": "rope", "heads": 6, "kv_heads": 3, "head_dim": 24, "qk_norm": "head"}  # masked
 LOSS = {"family": "linear_cross_entropy", "hidden_size": 8, "vocab_size": 700, "reduction": "none"}
+BY_TOKENS = LOSS | {"reduction": "mean", "chunks": "tokens"}
 GEMM = {"family": "gemm", "n": 48, "k": 40, "epilogue": "silu_mul", "prologue": "rmsnorm"}
 TRIMUL = {"family": "trimul", "dim": 32, "hidden_dim": 16, "dtype": "bf16", "gate": "output"}
 ATTENTION = {"family": "triangle_attention", "dim": 32, "heads": 1, "head_dim": 16}
@@ -61,6 +62,16 @@ FAULTS = {
             "grad * scale, mask)\n    tl.store(logits_ptr + at, grad, mask)\n",
         ),
         "nothing saved or incoming is overwritten",
+    ),
+    "a weight's gradient from the last tokens": (
+        BY_TOKENS,
+        ("afresh=is_first", "afresh=True"),
+        "normal",
+    ),
+    "early sums that miss the incoming gradient": (
+        BY_TOKENS,
+        ("grad_loss / _divisor", "1 / _divisor"),
+        "normal",
     ),
     "the slope of a sigmoid for that of SiLU": (
         GEMM,

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from kgen.kit.harness import Harness
 
 _BACKWARD_TEMPLATE = "backward/loss.py.jinja"
+_BACKWARD_KERNELS = (_BACKWARD_TEMPLATE, "backward/loss/by_tokens.py.jinja")
 _FINISHING = {
     "mean": "in_range, losses, labels, count, loss",
     "sum": "in_range, losses, loss",
@@ -30,11 +31,11 @@ class Tile:
 class LogitsStage(OneTile[Tile]):
     """Either pass reads a chunk once, so each thread needs a few 16-byte loads under way."""
 
-    def __init__(self, name: str, template: str, p: LossParameters) -> None:
+    def __init__(self, name: str, templates: tuple[str, ...], p: LossParameters) -> None:
         block = min(max(next_power_of_two(p.vocab_size // FEWEST_CHUNKS), GROUP), 4096)
         others = [Tile(each, warps) for each in (2048, 4096, 8192) for warps in (4, 8, 16)]
         super().__init__(name, Tile(block, max(block // 512, 1)), others, timed_at=(2048,))
-        self.templates, self.backward = (template,), template == _BACKWARD_TEMPLATE
+        self.templates, self.backward = templates, templates == _BACKWARD_KERNELS
 
 
 class LinearCrossEntropy(Family[LossParameters]):
@@ -47,8 +48,8 @@ class LinearCrossEntropy(Family[LossParameters]):
     backward_template = _BACKWARD_TEMPLATE
 
     def stages(self, parameters: LossParameters) -> Sequence[Stage[Any]]:
-        backward = [LogitsStage("backward", _BACKWARD_TEMPLATE, parameters)] * parameters.backward
-        return [LogitsStage("loss", "loss/kernel.py.jinja", parameters), *backward]
+        backward = [LogitsStage("backward", _BACKWARD_KERNELS, parameters)] * parameters.backward
+        return [LogitsStage("loss", ("loss/kernel.py.jinja",), parameters), *backward]
 
     def signatures(self, parameters: LossParameters) -> Sequence[Signature]:
         return [parameters.signature]
