@@ -53,4 +53,8 @@ def stages(p: TriangleAttentionParameters) -> list[Stage[Any]]:
 
 
 def variables(p: TriangleAttentionParameters) -> dict[str, Any]:
-    return {"group_lines": 16, "gate_depth": 64 // p.compute_dtype.itemsize}
+    return {
+        "group_lines": 16,
+        "gate_depth": 64 // p.compute_dtype.itemsize,
+        "splits": p.compute_dtype == DType.FLOAT32 and p.split_products,
+    }
