@@ -16,7 +16,7 @@
 # transpose_bias = false
 # bias = false
 # eps = 1e-05
-# checksum = "2a992438c5bbc265"
+# checksum = "4fce77f77c1c68a5"
 # ///
 """Triangle attention around the starting node, with 4 heads of 32 channels.
 
@@ -400,8 +400,8 @@ def _attend_block(
     bias = tl.load(bias_ptr + start + (bias_row + key), in_bias[None, :], other=0.0).to(tl.float32)
     if scale is None:
         logits = tl.dot(q, k.T, bias)
-    else:
-        logits = tl.dot(q, k.T) * (scale * LOG2E) + bias * LOG2E
+    else:  # so that a large bias is rounded only once
+        logits = tl.fma(bias, LOG2E, tl.dot(q, k.T) * (scale * LOG2E))
     if IS_MASKED:
         logits += tl.load(penalty_ptr + start + key)[None, :]
 

@@ -31,6 +31,21 @@ def test_bfloat16_arithmetic(device):
 
 
 @triton.jit
+def _square_less_one(x_ptr):
+    x = tl.load(x_ptr)
+    tl.store(x_ptr, tl.fma(x, x, tl.full((), -1, x.dtype)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "step"), [(torch.float32, 2**-13), (torch.float16, 2**-6), (torch.bfloat16, 2**-5)]
+)
+def test_an_fma_rounds_once(dtype, step, device):
+    x = torch.tensor([1 + step], dtype=dtype, device=device)
+    _square_less_one[(1,)](x)
+    assert x.item() == 2 * step + step**2
+
+
+@triton.jit
 def _scale(x_ptr, out_ptr, factor, N: tl.constexpr):
     index = tl.arange(0, N)
     tl.store(out_ptr + index, tl.load(x_ptr + index) * factor)

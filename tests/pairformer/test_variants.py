@@ -7,6 +7,8 @@ from support import assert_keeps_its_contract, assert_passes_ruff
 
 from kgen.kit import targets
 from kgen.kit.errors import KgenError
+from kgen.runtime import loader
+from kgen.verify import cases
 from kgen.verify.job import Job, Options, perform
 from kgen.verify.report import Check
 
@@ -40,6 +42,20 @@ def test_passes_the_verifiers_cases(entry, write_kernel, device):
 @pytest.mark.parametrize("entry", [ATTENTION, TRANSITION], ids=lambda entry: entry["family"])
 def test_the_usual_size_fits_every_gpu(entry, write_kernel, assert_verifies):
     assert_verifies(write_kernel(**entry), only="normal")
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("split", [True, False])
+@pytest.mark.parametrize(
+    "case", ["attend: exponentials that vanish", "gradients: one row", "gradients: fractional mask"]
+)
+def test_float32_attention_adds_no_rounding_of_its_own(case, split, write_kernel, device):
+    """A large bias is rounded once, and a key that has all the weight gives q and k exact zeros."""
+    kernel = write_kernel(**ATTENTION, dtype="fp32", split_products=split, backward=True)
+    harness = kernel.spec.family.harness(kernel.spec.parameters)
+    (chosen,) = (each for each in harness.cases([]) if each.name.startswith(case))
+    expected = cases.expect(chosen, harness.reference(), device, 0)
+    cases.check(chosen, loader.load_file(kernel.path), expected, device, 0)
 
 
 def test_rows_that_end_within_a_vector_fit_the_h100(write_kernel, compiler_worker):

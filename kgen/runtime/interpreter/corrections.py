@@ -25,11 +25,21 @@ _LOGIC = ("and", "or", "xor", "lshift", "rshift", "lt", "le", "gt", "ge", "eq", 
 @functools.cache
 def install() -> None:
     np.seterr(all="ignore")  # masked lanes and NaN cases compute nonsense on purpose
+    _mend_fma()
     _mend_bfloat16()
     _mend_float8()
     _mend_scalars()
     _mend_dot()
     _add_missing_instructions()
+
+
+def _mend_fma() -> None:
+    def fma(builder: Any, x: Any, y: Any, z: Any) -> Any:
+        """The product is not rounded."""
+        exact = x.data.astype(np.float64) * y.data + z.data
+        return Handle(exact.astype(z.data.dtype), z.dtype.scalar)
+
+    Builder.create_fma = fma
 
 
 def _is_bfloat16(value: object) -> bool:
