@@ -69,7 +69,7 @@ def open_step(
     if isinstance(seen, str):
         raise KgenError(f"generate would keep transformers' loop: {seen}")
     outputs = model(prompt, logits_to_keep=1, use_cache=True)
-    (cache,) = (outputs[name] for name in CACHE_NAMES if name in outputs)
+    cache = next(outputs[name] for name in CACHE_NAMES if name in outputs)
     capacity, tokens = caches.rounded(length + 2 * _TIMED_STEPS), prompt[:, -1]
     session = Session(decoder, seen, batch, capacity, key=None)
     axes = decoder.architecture.position_axes
