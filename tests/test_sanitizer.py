@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 from support import ROOT
@@ -25,10 +26,23 @@ from kgen.kit.tensors import Tensors
 for path in map(Path, sys.argv[2:]):
     spec, module = header.read(path), loader.load_file(path)
     harness = spec.family.harness(spec.parameters)
+    harness = harness.with_gradients() or harness
     for size in harness.sample_sizes[: int(sys.argv[1])]:
         harness.sample(size).prepare(module, Tensors("cuda"))()
         torch.cuda.synchronize()
 print("all samples ran")
+"""
+
+# Under racecheck, cuBLAS's own 16-bit kernels can end in an illegal access, even without ours.
+PRODUCTS_IN_FLOAT32 = """
+import torch
+
+def in_float32(product):
+    def call(*operands, out, out_dtype=None, **scalars):
+        return out.copy_(product(*(each.float() for each in operands), **scalars))
+    return call
+
+torch.mm, torch.bmm, torch.addmm = map(in_float32, (torch.mm, torch.bmm, torch.addmm))
 """
 
 
@@ -75,12 +89,34 @@ def test_packed_weights_and_experts_are_clean(tool, write_kernel):
     assert_clean(tool, [kernel.path for kernel in kernels], samples=3)
 
 
+def test_a_decoders_backward_passes_are_clean(tool, write_kernel):
+    write = partial(write_kernel, backward=True)
+    head = {"hidden_size": 72, "vocab_size": 5001}
+    kernels = [
+        write("fused_add_rmsnorm", hidden_size=1100, residual="return"),
+        write("layernorm", hidden_size=9000),
+        write("rope", heads=14, kv_heads=2, head_dim=96, qk_norm="head"),
+        write("gemm", n=304, k=1104, prologue="rmsnorm", epilogue="silu_mul"),
+        write("linear_cross_entropy", **head, chunks="vocabulary"),
+        write("linear_cross_entropy", **head, chunks="tokens"),
+    ]
+    assert_clean(tool, [kernel.path for kernel in kernels], samples=3)
+
+
+@pytest.mark.parametrize("family", ["trimul", "triangle_attention", "transition"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_pair_modules_backward_pass_is_clean(family, dtype, tool, write_kernel):
+    kernel = write_kernel(family, dtype=dtype, compute_dtype=dtype, backward=True)
+    assert_clean(tool, [kernel.path], samples=2)
+
+
 def assert_clean(tool, paths, samples):
     assert paths
     # Only our kernels, not torch's or cuBLAS's.
     options = ["--tool", tool, "--error-exitcode", "9", "--kernel-name", "regex=^[a-z_]+_kernel$"]
+    script = PRODUCTS_IN_FLOAT32 + SAMPLES if tool == "racecheck" else SAMPLES
     done = subprocess.run(
-        ["compute-sanitizer", *options, sys.executable, "-c", SAMPLES, str(samples), *paths],
+        ["compute-sanitizer", *options, sys.executable, "-c", script, str(samples), *paths],
         # Without the cache each tensor is its own allocation, whose edges the sanitizer knows.
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": str(ROOT)},
         capture_output=True,
