@@ -63,27 +63,36 @@ def _peak_mib(step):
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
-def compare_curves(title, model, loss_of, autocast, steps):
-    """Trains a float32 model, and in bfloat16 a copy and a patched copy, on the same batches."""
-    narrow = copy.deepcopy(model) if autocast else copy.deepcopy(model).bfloat16()
-    patched = copy.deepcopy(narrow)
-    patch = kgen.patch(patched, training=True, strict=True)
-    ours, theirs = (_curve(each, loss_of, autocast, steps) for each in (patched, narrow))
-    exact = _curve(model, loss_of, False, steps)
+def compare_curves(title, model, loss_of, autocast, steps, runs=5):
+    """Trains a float32 model, and in bfloat16 a copy and a patched copy, on the same batches.
+
+    Training amplifies rounding errors by chance, so each does several runs, on other batches.
+    """
+    curves, calls = [], 0
+    for seed in range(runs):
+        wide = copy.deepcopy(model)
+        narrow = copy.deepcopy(model) if autocast else copy.deepcopy(model).bfloat16()
+        patched = copy.deepcopy(narrow)
+        patch = kgen.patch(patched, training=True, strict=True)
+        trainings = [(patched, autocast), (narrow, autocast), (wide, False)]
+        curves.append(torch.stack([_curve(*each, loss_of, steps, seed) for each in trainings]))
+        calls += patch.calls.total()
+    ours, theirs, exact = torch.stack(curves, dim=1)
     print(f"{title}, {'under autocast' if autocast else 'in bfloat16'}, {steps} steps of AdamW")
-    print(f"  from {exact[0]:.3f} to {exact[-10:].mean():.3f}; {patch.calls.total()} kernel calls")
+    print(f"  from {exact[:, 0].mean():.3f} to {exact[:, -10:].mean():.3f}; {calls} kernel calls")
     for name, distance in {
         "patched from unpatched": (ours - theirs).abs(),
         "unpatched from float32": (theirs - exact).abs(),
         "patched from float32": (ours - exact).abs(),
     }.items():
-        print(f"  {name}: {distance.mean():.5f} on average, {distance.max():.5f} at most")
+        each_run = ", ".join(f"{mean:.5f}" for mean in distance.mean(dim=1))
+        print(f"  {name}: {distance.mean():.5f} on average ({each_run})")
 
 
-def _curve(model, loss_of, autocast, steps):
+def _curve(model, autocast, loss_of, steps, seed):
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4)
-    batches, losses = torch.Generator().manual_seed(0), []
-    torch.manual_seed(1)  # for dropout
+    batches, losses = torch.Generator().manual_seed(seed), []
+    torch.manual_seed(seed + 1)  # for dropout
     for _ in range(steps):
         with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
             loss = loss_of(model, batches)
