@@ -10,15 +10,14 @@ from transformers.utils.logging import tqdm
 
 from ..architectures import identify
 from ..quantized import layout
-from ..quantized.experts import PackedExperts
-from ..quantized.modules import PackedLinear, PackedWeight
+from ..quantized.modules import PackedLinear
 from .errors import CheckpointError
+from .experts import StoredExperts
 from .files import Stored
-from .formats import Repacked, StoredWeight, mark_of
+from .formats import StoredWeight, mark_of
 from .inventory import FLOATS, Inventory
 from .scheme import Scheme
 
-_PROJECTIONS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))  # of one expert
 _Weight = Stored | StoredWeight
 
 
@@ -134,51 +133,18 @@ class Filling:
         self._steps.append((n * k, fill))
 
     def _plan_experts(self, path: str, module: Any) -> None:
-        """Checkpoints hold them one by one, and the model in two stacks."""
         if self._inventory.peek(f"{path}.down_proj"):  # stacked already
             return
-        del self._plain[f"{path}.gate_up_proj"]
-        count, hidden, inner = self._plain.pop(f"{path}.down_proj").shape
-        names = _PROJECTIONS[self._is_stored(f"{path}.0.w1.weight")]
-        shapes, weights = ((inner, hidden), (inner, hidden), (hidden, inner)), list[_Weight]()
-        for expert in range(count):
-            for name, (n, k) in zip(names, shapes, strict=True):
-                weights.append(self._claim(f"{path}.{expert}.{name}", n, k))
-                self._drop_bias(f"{path}.{expert}.{name}", n)
+        del self._plain[f"{path}.gate_up_proj"], self._plain[f"{path}.down_proj"]
 
-        form, *others = {w.form.packing if isinstance(w, StoredWeight) else None for w in weights}
-        if others:
-            raise CheckpointError(f"the experts of {path} are not all quantized alike")
-        if form and form.act_order:
-            raise CheckpointError(f"{path} has an activation order, which kgen's experts lack")
-        if form and inner % form.scale_rows:
-            raise CheckpointError(f"{path} has {inner} rows, in blocks of {form.scale_rows}")
+        def claim(projection: str, n: int, k: int) -> _Weight:
+            weight = self._claim(projection, n, k)
+            self._drop_bias(projection, n)
+            return weight
+
+        experts = StoredExperts(path, module, claim, self._is_stored)
 
         def fill() -> None:
-            gate_up = self._stack([w for i, w in enumerate(weights) if i % 3 < 2], count)
-            down = self._stack(weights[2::3], count)
-            if form is None:
-                self._set([f"{path}.gate_up_proj"], gate_up[0])
-                self._set([f"{path}.down_proj"], down[0])
-            else:
-                halves = (PackedWeight(form, *Repacked(*t), self._dtype) for t in (gate_up, down))
-                self._model.set_submodule(path, PackedExperts(module, *halves))
+            self._model.set_submodule(path, experts.read(self._device, self._dtype))
 
-        self._steps.append((3 * count * hidden * inner, fill))
-
-    def _stack(self, weights: Sequence[_Weight], count: int) -> list[Any]:
-        """Each of their tensors as `[count, rows, columns]`, filled in place to save memory."""
-        stacks: list[Any] = []
-        for index, weight in enumerate(weights):
-            parts: Sequence[torch.Tensor | None]
-            if isinstance(weight, StoredWeight):
-                parts = weight.read(self._device, self._dtype)
-            else:
-                parts = [self._move(weight, self._dtype)]
-            stacks = stacks or [
-                p if p is None else p.new_empty(len(weights), *p.shape) for p in parts
-            ]
-            for stack, part in zip(stacks, parts, strict=True):
-                if part is not None:
-                    stack[index] = part
-        return [s if s is None else s.view(count, -1, s.shape[-1]) for s in stacks]
+        self._steps.append((experts.size, fill))
