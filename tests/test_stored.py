@@ -18,6 +18,7 @@ from kgen.specs import header, manifest
 from kgen.workspace.project import Kernel
 
 STORED = ROOT / "tests/stored/format-1"
+SECOND = ROOT / "tests/stored/format-2"
 
 
 def test_a_manifest():
@@ -133,3 +134,38 @@ parameters = kgen.spec.parse({"family": "trimul"}).parameters
 assert Arguments(3, (2,)).make(parameters, Tensors("cpu"))["x"].shape == (2, 3, 3, 128)
 """
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+def test_each_present_format_has_a_sample():
+    newest = max(header.FORMAT, manifest.FORMAT, tunings.FORMAT)
+    assert all((STORED.parent / f"format-{n}").is_dir() for n in range(1, newest + 1))
+
+
+def test_headers_of_format_2_give_the_kernels_that_they_were_written_for():
+    paths = [
+        SECOND / n for n in ("generated/norm.py", "attention-header.txt", "experts-header.txt")
+    ]
+    assert [header.format_of(path.read_text()) for path in paths] == [2] * 3
+    assert list(map(header.read, paths)) == list(manifest.load(SECOND / "kgen.toml").specs)
+
+
+def test_tunings_of_format_2_are_all_used_and_survive_a_save(kgen):
+    shutil.copytree(SECOND, ".", dirs_exist_ok=True)
+    result = kgen("render")
+    assert result.exit_code == 0 and "not used" not in result.stderr
+    tables = {
+        "decode_attention": loader.load_file(Path("generated/attention.py")).TILES["h100"],
+        "moe": loader.load_file(Path("generated/experts.py")).GATE_UP_TILES["h100"],
+    }
+    stored = json.loads(Path("kgen.tunings.json").read_text())["tunings"]
+    for tuning, bucket in zip(stored, (0, -1, 0), strict=True):
+        _, tile = tables[tuning["family"]][bucket]
+        assert tuning["tile"].items() <= tile._asdict().items()
+    tunings.save(Path("kgen.tunings.json"), [])
+    assert json.loads(Path("kgen.tunings.json").read_text())["tunings"] == stored
+
+
+def test_a_file_of_format_2_verifies_and_is_known_to_be_unedited(assert_verifies):
+    path = SECOND / "generated/norm.py"
+    assert header.doubt(path.read_text()) is None
+    assert_verifies(Kernel(header.read(path), path))
