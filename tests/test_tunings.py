@@ -99,6 +99,7 @@ def test_a_tuning_from_before_a_parameter_serves_that_parameters_default(kgen):
     [
         ({"bucket": 512}, True, "bucket 512 now serves the bucket null"),
         ({"tile": {**TUNING.tile, "swizzle": 4}}, True, "sets swizzle, which tiles no longer have"),
+        ({"family": "rms_norm"}, False, "there is no family 'rms_norm'"),
         ({"stage": "gone"}, False, "stage gone are not used"),
         ({"parameters": {**TUNING.parameters, "gone": 1}}, False, "has no parameter gone"),
         ({"tile": {**TUNING.tile, "num_warps": 32}, "gpu": "mi300x"}, False, "at most 16"),
@@ -108,6 +109,13 @@ def test_a_tuning_that_no_longer_fits_is_reported(changes, is_used, words, kgen)
     command = "rmsnorm --hidden-size 8 --target h100 --target mi300x"
     text, warnings = rendered_with(kgen, dataclasses.replace(TUNING, **changes), command=command)
     assert (TUNED in text) == is_used and words in warnings
+
+
+def test_tunings_of_other_families_are_reported_only_if_there_is_no_such_family(kgen):
+    kgen("new", "shift")
+    stored = [dataclasses.replace(TUNING, family=name) for name in ("shift", "layernorm", "gone")]
+    warnings = rendered_with(kgen, *stored)[1]
+    assert warnings.count("not used") == 1 and "there is no family 'gone'" in warnings
 
 
 def test_a_bucket_that_is_gone_yields_to_one_that_exists(kgen):

@@ -104,6 +104,14 @@ def shipped() -> Tunings:
     return {key: tuning for path in paths for key, tuning in read(path).items()}
 
 
+def of_unknown_families(stored: Tunings, known: Iterable[str]) -> list[str]:
+    """A warning for each family that has tunings, but is none of those `known`."""
+    return [
+        f"there is no family {quote(family)}, so its tunings are not used"
+        for family in sorted({key.family for key in stored}.difference(known))
+    ]
+
+
 def save(path: Path, new: Iterable[Tuning]) -> None:
     """Merge `new` into the file, keeping whatever other processes have put there."""
     with locked(path):

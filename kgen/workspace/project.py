@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kgen import families
 from kgen.codegen import tunings
 from kgen.codegen.render import Rendered, render_all
 from kgen.kit import files
@@ -21,6 +22,17 @@ class Kernel:
     path: Path
 
 
+def render(specs: Sequence[Spec], store: Path, patcher: bool = False) -> Rendered:
+    """With the tunings in `store`. Only a project can tell which of their families exist."""
+    stored = tunings.read(store)
+    rendered = render_all(specs, stored, patcher)
+    roots = [families.project_root(start) for start in (store.parent, Path.cwd())]
+    roots += [spec.family.folder.parents[1] for spec in specs if spec.family.folder]
+    known = {name for root in set(roots) for name in families.names(root)}
+    rendered.warnings.extend(tunings.of_unknown_families(stored, known))
+    return rendered
+
+
 def update(
     specs: Sequence[Spec],
     folder: Path,
@@ -32,7 +44,7 @@ def update(
     written: dict[Path, None] = {}
     while True:
         used = tunings.read(store)
-        rendered = render_all(specs, used, patcher)
+        rendered = render(specs, store, patcher)
         written |= dict.fromkeys(output.write(folder, rendered.texts, notify))
         # A tuner may have saved and rendered meanwhile, and we may just have undone that.
         if tunings.read(store) == used:
