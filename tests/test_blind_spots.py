@@ -82,6 +82,26 @@ FAULTS = {
         "strided residual",
         {"(residual_ptr, residual_layout)": "(residual_ptr, x_layout)"},
     ),
+    "a write into a copy of out": (
+        NORM,
+        "permuted out is written or refused",
+        {'(out, written="out")': "(out)"},
+    ),
+    "a write into a copy of the second tensor": (
+        FUSED | {"residual": "inplace"},
+        "permuted residual is written or refused",
+        {'(residual, written="residual")': "(residual)"},
+    ),
+    "a copy of out that is not copied back": (
+        GEMM,
+        "permuted out is written or refused",
+        {"out.copy_(result.view(out.shape))": "pass"},
+    ),
+    "an update of a copy of x": (
+        TRIMUL,
+        "run_in_place: permuted x is written or refused",
+        {"lines = _lines(x, window)": "lines = _lines(source.view(x.shape), window)"},
+    ),
     "B is not converted": (
         GEMM | {"coerce": True},
         "another dtype is converted",

@@ -1,8 +1,10 @@
 """The cases that one signature calls for: of sizes, values, forms and layouts."""
 
 import itertools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from kgen.kit import tensors as kinds
@@ -120,6 +122,7 @@ class DerivedCases:
                 deep = self._subject.recipe(2, self._signature).but(lengths={LEADING: (2, 1, 2)})
                 permuted = self._laid_out(deep, dict.fromkeys(read, kinds.transposed))
                 yield self._case("permuted leading dimensions", permuted, compiled=False)
+        yield from self._writes()
 
     def sharing(self) -> Iterator[Case]:
         """A written tensor may interleave with another, and be one that it says it may alias."""
@@ -173,6 +176,40 @@ class DerivedCases:
             return self._subject.call(implementation, recipe, tensors, arguments)
 
         return replace(self._case(name, recipe, since=2, compiled=False), prepare=prepare)
+
+    def _writes(self) -> Iterator[Case]:
+        """Into axes of which no two merge, so that any reshape or `contiguous` gives a copy."""
+        recipe = self._subject.recipe(2, self._signature)
+        if LEADING in self._signature.free_axes:
+            recipe = recipe.but(lengths={LEADING: (2, 2, 2)})
+        for name, tensor in self._tensors.items():
+            if tensor.is_written or name == self._signature.out:
+                rank = len(tensor.shape(recipe.lengths))
+                layout = kinds.transposed if rank > 1 else kinds.every_other
+                yield self._written_or_refused(name, recipe.but(layouts={name: layout}))
+
+    def _written_or_refused(self, name: str, recipe: Recipe) -> Case:
+        """After a refusal it does what a user would, so that the results can still be compared."""
+
+        def prepare(implementation: Implementation, tensors: Tensors) -> Call:
+            arguments = recipe.arguments(tensors)
+            call = partial(self._subject.call, implementation, recipe, tensors)
+
+            def written() -> Any:
+                try:
+                    return call(arguments)()
+                except ValueError as error:
+                    if not re.search(rf"\b{name}\b", str(error)):
+                        raise
+                dense = arguments[name].contiguous()
+                results = call(arguments | {name: dense})()
+                arguments[name].copy_(dense)
+                return results
+
+            return written
+
+        case = self._case(f"permuted {name} is written or refused", recipe, compiled=False)
+        return replace(case, prepare=prepare)
 
     def _strided(self, name: str, turn: int) -> Layout:
         """A vector has only one way to be strided, and a group holds vectors."""
