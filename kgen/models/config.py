@@ -1,8 +1,8 @@
 """Reads a model's config.json, from disk or from the Hugging Face hub."""
 
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,14 @@ from kgen.kit.dtypes import DType
 from kgen.kit.errors import KgenError, describe_causes, quote, within
 from kgen.models import experts
 from kgen.patcher.architectures import ARCHITECTURES, MULTIMODAL, Architecture
+from kgen.patcher.checkpoints import quant_methods
 from kgen.patcher.checkpoints.errors import CheckpointError
-from kgen.patcher.checkpoints.scheme import Scheme, of_config
+from kgen.patcher.checkpoints.repository import CONFIG, Repository, dtype_of_weights, is_hub_id
+from kgen.patcher.checkpoints.scheme import Scheme
 from kgen.patcher.plan import ACTIVATIONS
 
-_FILE_NAME = "config.json"
-_MAX_BYTES = 4 * 2**20
+_MAX_BYTES = 64 * 2**20  # a quantizer may list every expert
 _LARGEST = 2**24
-_MULTIMODAL_PREFIXES = ("model.language_model", "language_model.model", "model")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +60,7 @@ class Model:
     options: Options = Options()
     sparse_mlps: tuple[experts.Mlp, ...] = ()  # of each kind of layer, in a mixture of experts
     scheme: Scheme | None = None  # if it is quantized
-    prefixes: tuple[str, ...] = ("model",)  # that a checkpoint's layers may have
+    prefix: str = "model"  # the path of the module that holds its layers
 
     @property
     def mlps(self) -> tuple[experts.Mlp, ...]:
@@ -96,26 +96,25 @@ def load(source: str, dtype: str | None = None, revision: str | None = None) -> 
 def read(source: str, dtype: str | None = None, revision: str | None = None) -> Document:
     with within("--dtype"):
         override = {} if dtype is None else {"dtype": DType.parse(dtype)}
-    text = files.read_settings(_locate(source, revision), _MAX_BYTES)
-    with within(source):
+    path, repository = _locate(source, revision)
+    text = files.read_settings(path, _MAX_BYTES)
+    with _reading(source):
         raw: Any = files.parse_json(text)
         keys = fields.normalize_keys(raw)
         if not keys.get("model_type"):
-            raise KgenError(f"has no model_type, which a transformers {_FILE_NAME} needs")
-        model_type = fields.normalize(keys["model_type"])
+            raise KgenError(f"has no model_type, which a transformers {CONFIG} needs")
+        model_type = _model_type(keys)
         text_type, text_keys = _language_model(model_type, keys)
-        try:
-            scheme = of_config({**keys, "text_config": text_keys})
-        except CheckpointError as error:
-            raise KgenError(str(error)) from None
+        scheme = quant_methods.of_config(keys, repository.table if repository else lambda _: None)
         # transformers loads the whole model in the top level's dtype, if that names one.
-        named = {"dtype": "float32", **_dtype_keys(text_keys), **_dtype_keys(keys), **override}
+        named = override.get("dtype") or _dtype(keys)
+        stored = repository.dtypes() if repository and (scheme or not named) else {}
         with within("dtype"):
-            found = DType.parse(named["dtype"])
-        if scheme and text_type not in ARCHITECTURES:
-            raise KgenError(f"is quantized, and kgen has no description of {quote(text_type)}")
+            found = DType.parse(named or dtype_of_weights(stored) or _dtype(text_keys) or "float32")
         if scheme and found == DType.FLOAT32:
             raise KgenError("is quantized, which needs --dtype float16 or bfloat16")
+    if scheme and stored:
+        scheme = scheme.with_tensors(stored)
     return Document(source, raw, keys, text_keys, model_type, text_type, found, scheme)
 
 
@@ -150,31 +149,44 @@ def describe(document: Document) -> Model:
     activation = ACTIVATIONS.get(fields.normalize(name))
     if sparsity and activation != "silu":  # the only one that experts have a kernel for
         activation = None
-    model = Model(architecture, config, activation == "silu", activation, options, mlps)
-    prefixes = _MULTIMODAL_PREFIXES if document.model_type in MULTIMODAL else model.prefixes
-    return replace(model, scheme=document.scheme, prefixes=prefixes)
+    prefix = "model.language_model" if document.model_type in MULTIMODAL else "model"
+    is_silu = activation == "silu"
+    return Model(architecture, config, is_silu, activation, options, mlps, document.scheme, prefix)
 
 
-def _locate(source: str, revision: str | None) -> Path:
+@contextmanager
+def _reading(source: str) -> Iterator[None]:
+    with within(source):
+        try:
+            yield
+        except CheckpointError as error:
+            cause = error.__cause__ and error.__cause__.__cause__
+            trail = f" <- {describe_causes(cause)}" if cause else ""
+            raise KgenError(f"{error}{trail}") from error.__cause__
+
+
+def _locate(source: str, revision: str | None) -> tuple[Path, Repository | None]:
+    """The config, and its checkpoint as `kgen.load` finds it. Any other file stands alone."""
     path = Path(source).expanduser()
-    if (
-        files.exists(path)
-        or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source)
-        or path.suffix == ".json"
-    ):
+    if not is_hub_id(source) or path.suffix == ".json":
         if revision is not None:
             raise KgenError(f"--revision is for a model on the hub, but {source} is a path")
-        return path / _FILE_NAME if path.is_dir() else path
+        if path.name == CONFIG and path.is_file():
+            with _reading(source):
+                return path, Repository(str(path.parent), None)
+        if not path.is_dir():
+            return path, None
+    with _reading(source):
+        repository = Repository(source, revision).base()
+    return repository.folder / CONFIG, repository
 
-    from huggingface_hub import hf_hub_download
 
-    try:
-        return Path(hf_hub_download(source, _FILE_NAME, revision=revision))
-    except Exception as error:
-        raise KgenError(
-            f"{source}: is not a path here, and the hub gave no {_FILE_NAME} for it: "
-            f"{describe_causes(error)}"
-        ) from error
+def _model_type(keys: Mapping[str, Any]) -> str:
+    """As `AutoConfig` has it. Those that kgen describes may be spelled in other ways."""
+    normal = fields.normalize(keys["model_type"])
+    if normal == "mistral" and "layer_types" in keys:
+        return "ministral"
+    return normal if normal in ARCHITECTURES.keys() | MULTIMODAL.keys() else str(keys["model_type"])
 
 
 def _language_model(model_type: str, keys: dict[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -189,7 +201,6 @@ def _language_model(model_type: str, keys: dict[str, Any]) -> tuple[str, dict[st
     return whole.text_type if named == model_type else named, given
 
 
-def _dtype_keys(table: Mapping[str, Any]) -> dict[str, Any]:
+def _dtype(table: Mapping[str, Any]) -> Any:
     """Older files call it `torch_dtype`."""
-    dtype = table.get("dtype") or table.get("torch_dtype")
-    return {"dtype": dtype} if dtype else {}
+    return table.get("dtype") or table.get("torch_dtype")

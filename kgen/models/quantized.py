@@ -1,4 +1,4 @@
-"""The kinds of layer in a quantized model, as far as its config.json tells."""
+"""The kinds of layer in a quantized model, from its config and the names of its tensors."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,7 +10,7 @@ from kgen.patcher.quantized.stacking import Weights
 
 
 def head(model: Model) -> Packing | None:
-    return model.scheme and model.scheme.packing_of("lm_head")
+    return model.scheme.packing_of("lm_head") if model.scheme else None
 
 
 def kinds(model: Model, plain: plan.Layer) -> dict[str, plan.Layer]:
@@ -37,8 +37,11 @@ def with_own_orders(layer: plan.Layer) -> Iterator[plan.Layer]:
 
 def _packed(model: Model, plain: plan.Layer, index: int) -> plan.Layer:
     def packing_of(path: str) -> Packing | None:
-        names = (f"{prefix}.layers.{index}.{path}" for prefix in model.prefixes)
-        return model.scheme and model.scheme.packing_of(*names)
+        return (
+            model.scheme.packing_of(f"{model.prefix}.layers.{index}.{path}")
+            if model.scheme
+            else None
+        )
 
     architecture, experts = plain.architecture, plain.experts
     paths = {"qkv": [f"self_attn.{name}" for name in architecture.qkv], "o": ["self_attn.o_proj"]}

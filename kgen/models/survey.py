@@ -6,6 +6,7 @@ from typing import Any
 from kgen.kit.errors import KgenError
 from kgen.models import building
 from kgen.models.config import Document
+from kgen.patcher.quantized import stacking
 from kgen.specs import spec
 from kgen.workspace.starter import Entry
 
@@ -16,6 +17,11 @@ def entries(document: Document) -> tuple[list[Entry], list[str]]:
     left = Counter[str]()
     for path, module in building.build(document, "meta").named_modules():
         keys, remark = _keys(module)
+        if keys and keys["family"] == "gemm" and document.scheme:
+            packing = document.scheme.packing_of(path)
+            if packing and remark:
+                raise KgenError(f"{document.source}: {path} is a quantized Conv1D, not a Linear")
+            keys = stacking.packed(keys, packing)
         try:
             name = keys and spec.parse({**keys, "dtype": document.dtype}).name
         except KgenError:  # no kernel is that large

@@ -10,7 +10,7 @@ import torch
 
 import kgen as library
 from kgen.patcher.architectures import ARCHITECTURES
-from kgen.patcher.checkpoints import formats, scheme
+from kgen.patcher.checkpoints import formats, quant_methods
 from kgen.patcher.checkpoints.errors import CheckpointError
 from kgen.patcher.quantized.modules import PackedLinear, PackedWeight
 from kgen.patcher.quantized.packing import Packing
@@ -75,7 +75,7 @@ def test_a_format_gives_the_weights_that_its_makers_read(name, write, monkeypatc
     folder, twin = write(name)
     model = library.load(folder, patched=False)
     assert_equals_its_twin(model, twin)
-    expected = scheme.of_config(json.loads((folder / "config.json").read_text()))
+    expected = quant_methods.of_config(json.loads((folder / "config.json").read_text()))
     linears = [m for m in model.named_modules() if m[0].endswith(("_proj", "lm_head"))]
     assert [getattr(m, "packing", None) for _, m in linears] == [
         expected.packing_of(path) for path, _ in linears
@@ -206,7 +206,7 @@ def test_it_shows_progress_and_holds_no_view_of_the_files(write, capsys):
     folder, twin = write("fp8 blocks")
     capsys.readouterr()
     model = library.load(folder, patched=False)
-    assert "Loading: 100%" in capsys.readouterr().err
+    assert "Repacking: 100%" in capsys.readouterr().err
     with (folder / "model.safetensors").open("r+b") as file:
         file.write(bytes((folder / "model.safetensors").stat().st_size))
     assert_equals_its_twin(model, twin)
@@ -244,7 +244,8 @@ def test_what_packers_add_in_vain_is_dropped(write):
         ("gptq, symmetric", f"{Q}.qzeros", lambda words: words + 1, "symmetric"),
         ("gptq", "model.layers.0.mlp.down_proj.bias", lambda _: torch.ones(64), "no place"),
         ("ct int4", f"{Q}.weight_shape", lambda shape: shape.flip(0), "[64, 128]"),
-        ("ct int4", f"{Q}.weight_zero_point", lambda _: torch.ones(2), "no place"),
+        ("ct int4", f"{Q}.weight_zero_point", lambda _: torch.ones(128, 2).char(), "symmetric"),
+        ("ct int4", f"{Q}.pre_quant_scale", lambda _: torch.ones(64), "no place"),
         ("fp8 blocks", f"{Q}.weight", lambda weight: weight.to(torch.float8_e5m2), "F8_E5M2"),
         ("fp8 blocks", f"{Q}.weight_scale_inv", lambda scales: scales / 0, "not finite"),
         ("fp8 blocks", "model.norm.weight", lambda _: None, "missing"),
@@ -321,6 +322,10 @@ def test_bad_arguments_are_named(write, tmp_path):
     assert_refused(folder, "homemade")
 
 
+def scheme_of(config, **others):
+    return quant_methods.of_config({"quantization_config": config, **others})
+
+
 def compressed(compression="pack-quantized", **weights):
     group = {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 128, **weights}}
     return {
@@ -352,7 +357,7 @@ def compressed(compression="pack-quantized", **weights):
 )
 def test_a_config_that_does_not_fit_is_named(config, message):
     with pytest.raises(CheckpointError, match=message):
-        scheme.parse(config)
+        scheme_of(config)
 
 
 def test_a_config_may_treat_each_module_in_its_own_way():
@@ -362,5 +367,5 @@ def test_a_config_may_treat_each_module_in_its_own_way():
     mixed["config_groups"]["b"] = compressed(num_bits=8)["config_groups"]["a"]
     mixed["config_groups"]["b"]["targets"] = [names[1]]
     for config in ({"quant_method": "gptq", "bits": 4, "dynamic": dynamic}, mixed):
-        found = [scheme.parse(config).packing_of(name) for name in [*names, "lm_head"]]
+        found = [scheme_of(config).packing_of(name) for name in [*names, "lm_head"]]
         assert found == [Packing("int4", 128), Packing("int8", 128), None, None, None]

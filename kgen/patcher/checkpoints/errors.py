@@ -13,4 +13,4 @@ def within(place: object) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
-        raise CheckpointError(f"{place}: {error}") from None
+        raise CheckpointError(f"{place}: {error}") from error.__cause__

@@ -1,17 +1,14 @@
-"""A checkpoint's files, from a folder or the hub. Only JSON and safetensors are opened."""
+"""A checkpoint's tensors, from the headers of its shards. Only safetensors are opened."""
 
-import json
-import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from huggingface_hub import errors, hf_hub_download
 from safetensors import SafetensorError, safe_open
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from .errors import CheckpointError
-
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+from .repository import Repository
 
 
 class Stored(NamedTuple):
@@ -32,69 +29,38 @@ class Stored(NamedTuple):
         return tensor
 
 
-class Files:
-    def __init__(self, source: str, revision: str | None) -> None:
-        self._source, self._revision, self._folder = source, revision, Path(source).expanduser()
-        self._hint = ""  # on why a file may only seem to be missing
-        self._is_local = self._folder.is_dir()
-        if self._is_local and revision is not None:
-            raise CheckpointError("is a folder, but a revision is for a model on the hub")
-        is_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source) and not self._folder.exists()
-        if not (self._is_local or is_id):
-            raise CheckpointError("is neither a folder nor the id of a model on the hub")
-
-    def table(self, name: str) -> dict[str, Any] | None:
-        """Of a JSON file, if there is one."""
-        if (path := self._find(name)) is None:
-            return None
-        try:
-            table = json.loads(path.read_bytes())
-        except (OSError, ValueError, RecursionError) as error:
-            raise CheckpointError(f"{name} cannot be read: {error}") from None
-        if not isinstance(table, dict):
-            raise CheckpointError(f"{name} needs to hold a table")
-        return table
-
-    def tensors(self) -> dict[str, Stored]:
-        """From the headers of all shards, which are checked against the files' lengths."""
-        if path := self._find(_SINGLE):
-            return _open(path)
-        if (index := self.table(_INDEX)) is None:
-            raise CheckpointError(
-                f"has neither {_SINGLE} nor {_INDEX}, and kgen loads no pickle{self._hint}"
-            )
-        homes = index.get("weight_map")
-        if not isinstance(homes, dict) or not all(isinstance(v, str) for v in homes.values()):
-            raise CheckpointError(f"{_INDEX} needs a weight_map, from tensors to their shards")
-        shards = {name: self._shard(name) for name in sorted(set(homes.values()))}
-        for name, shard in homes.items():
-            if name not in shards[shard]:
-                raise CheckpointError(f"{name} is not in {shard}, where {_INDEX} says it is")
-        return {name: shards[shard][name] for name, shard in homes.items()}
-
-    def _shard(self, name: str) -> dict[str, Stored]:
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise CheckpointError(f"{_INDEX} names the shard {name!r}, which is outside its folder")
-        if (path := self._find(name)) is None:
-            raise CheckpointError(f"the shard {name} is missing{self._hint}")
-        return _open(path)
-
-    def _find(self, name: str) -> Path | None:
-        if self._is_local:
-            return path if (path := self._folder / name).is_file() else None
-        try:
-            return Path(hf_hub_download(self._source, name, revision=self._revision))
-        except Exception as error:
-            if isinstance(error, errors.LocalEntryNotFoundError):
-                self._hint = " (the hub did not answer, so only its cache was searched)"
-            if isinstance(error, errors.EntryNotFoundError) and name != "config.json":
-                return None
-            raise CheckpointError(
-                f"is not a folder here, and the hub gave no {name} for it: {error}"
-            ) from error
+def tensors(repository: Repository, named: str | None) -> dict[str, Stored]:
+    """`named` is the file or the index that the config names as `transformers_weights`."""
+    candidates = [named] if named else [SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME]
+    first = next((name for name in candidates if _find(repository, name, "config.json")), None)
+    if first is None:
+        raise CheckpointError(
+            f"has no {' or '.join(candidates)}, and kgen loads no pickle{repository.hint}"
+        )
+    if not first.endswith(".json"):
+        return _open(repository, first, "config.json")
+    homes = (repository.table(first) or {}).get("weight_map")
+    if not isinstance(homes, dict) or not all(isinstance(v, str) for v in homes.values()):
+        raise CheckpointError(f"{first} needs a weight_map, from tensors to their shards")
+    shards = {name: _open(repository, name, first) for name in sorted(set(homes.values()))}
+    for name, shard in homes.items():
+        if name not in shards[shard]:
+            raise CheckpointError(f"{name} is not in {shard}, where {first} says it is")
+    # transformers also loads what a shard holds beyond its index.
+    held = {name: stored for shard in shards.values() for name, stored in shard.items()}
+    return held | {name: shards[shard][name] for name, shard in homes.items()}
 
 
-def _open(path: Path) -> dict[str, Stored]:
+def _find(repository: Repository, name: str, named_by: str) -> Path | None:
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise CheckpointError(f"{named_by} names the file {name!r}, which is outside its folder")
+    return repository.find(name)
+
+
+def _open(repository: Repository, name: str, named_by: str) -> dict[str, Stored]:
+    """safetensors checks the header against the file's length."""
+    if (path := _find(repository, name, named_by)) is None:
+        raise CheckpointError(f"the shard {name} is missing{repository.hint}")
     try:
         handle: Any = safe_open(path, "pt")
     except (OSError, SafetensorError) as error:

@@ -1,7 +1,10 @@
-"""Gives a model on the meta device its weights. None is read before all are known to fit."""
+"""A checkpoint's quantized weights, and the packed modules that they become.
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+transformers loads the rest, with a placeholder for each of these weights. None is read before all
+are known to fit.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,79 +22,55 @@ from .inventory import FLOATS, Inventory
 from .scheme import Scheme
 
 _Weight = Stored | StoredWeight
+_Make = Callable[[Any, torch.device], nn.Module]  # from the module that transformers loaded
 
 
 class Filling:
-    def __init__(
-        self, model: Any, tensors: Mapping[str, Stored], scheme: Scheme | None, device: torch.device
-    ) -> None:
-        self._model, self._scheme, self._device, self._dtype = model, scheme, device, model.dtype
-        self._inventory = Inventory(tensors, model)
-        self._steps: list[tuple[int, Callable[[], None]]] = []  # with the weights that each reads
-        self._plain = model.state_dict(keep_vars=True)  # all that no step fills yet
-
-        for path, module in model.named_modules():
+    def __init__(self, empty: Any, inventory: Inventory, scheme: Scheme | None) -> None:
+        """`empty` is the model on the meta device."""
+        self._inventory, self._scheme, self._dtype = inventory, scheme, empty.dtype
+        self._wanted = empty.state_dict()
+        self._placeholders: list[str] = []
+        self._expanded: dict[str, StoredWeight] = {}
+        self._steps: dict[str, tuple[int, _Make]] = {}  # with the weights that each reads
+        for path, module in empty.named_modules():
             if identify(module)[1] == "Experts":
                 self._plan_experts(path, module)
-            elif f"{path}.weight" in self._plain and mark_of(self._inventory, path):
+            elif f"{path}.weight" in self._wanted and mark_of(inventory, path):
                 self._plan_quantized(path, module)
-        tied = defaultdict(list)
-        for name, tensor in self._plain.items():
-            tied[id(tensor)].append(name)
-        for names in tied.values():
-            self._plan_plain(names)
-        self._inventory.require_all_claimed()
 
-    def run(self) -> None:
-        self._compute_buffers()
-        total = sum(size for size, _ in self._steps)
-        with tqdm(total=total, desc="Loading", unit=" weights", unit_scale=True) as progress:
-            for size, step in self._steps:
-                step()
+    @property
+    def paths(self) -> list[str]:
+        """Of the modules that stay packed."""
+        return list(self._steps)
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        """A placeholder takes no memory. It equals nothing, so transformers ties nothing to it."""
+        nan, cpu = torch.tensor(torch.nan, dtype=self._dtype), torch.device("cpu")
+        tensors = {name: nan.expand(self._wanted[name].shape) for name in self._placeholders}
+        for name, weight in self._expanded.items():
+            parts = weight.read(cpu, self._dtype)
+            tensors[name] = layout.dequantize(weight.form.packing, *parts, self._dtype)
+        return tensors
+
+    def run(self, model: Any, device: torch.device) -> None:
+        if not self._steps:
+            return
+        total = sum(size for size, _ in self._steps.values())
+        with tqdm(total=total, desc="Repacking", unit=" weights", unit_scale=True) as progress:
+            for path, (size, make) in self._steps.items():
+                if hasattr(model.get_submodule(path), "base_layer"):  # within a LoRA
+                    path += ".base_layer"
+                model.set_submodule(path, make(model.get_submodule(path), device))
                 progress.update(size)
-
-    def _compute_buffers(self) -> None:
-        """Those that no checkpoint holds, like RoPE's frequencies, as transformers does."""
-        saved = self._model.state_dict().keys()
-        buffers = self._model.named_buffers(remove_duplicate=False)
-        names = [name for name, _ in buffers if name not in saved]
-        for name in names:
-            self._set([name], torch.empty_like(self._model.get_buffer(name), device="cpu"))
-        self._model.initialize_weights()
-        for name in names:
-            self._set([name], self._model.get_buffer(name).to(self._device))
-
-    def _set(self, names: Sequence[str], tensor: torch.Tensor) -> None:
-        for name in names:
-            path, _, attribute = name.rpartition(".")
-            module = self._model.get_submodule(path)
-            if attribute in module._parameters and not isinstance(tensor, nn.Parameter):
-                tensor = nn.Parameter(tensor, getattr(module, attribute).requires_grad)
-            setattr(module, attribute, tensor)
-
-    def _plan_plain(self, names: Sequence[str]) -> None:
-        """Several names are tied, and any of them may be stored."""
-        like, inventory = self._plain[names[0]], self._inventory
-        dtypes = [*FLOATS, "F64"] if like.is_floating_point() else ["I64", "I32", "BOOL", "U8"]
-        present = [name for name in names if inventory.peek(name)] or names[:1]
-        first, *others = (inventory.claim(name, dtypes, like.shape) for name in present)
-
-        def fill() -> None:
-            self._set(names, self._move(first, like.dtype))
-            for name, other in zip(present[1:], others, strict=True):
-                if not torch.equal(other.read(), first.read()):  # then transformers unties them too
-                    self._set([name], self._move(other, like.dtype))
-
-        self._steps.append((like.numel(), fill))
-
-    def _move(self, stored: Stored, dtype: torch.dtype) -> torch.Tensor:
-        """Converted first, so that the device never holds it twice."""
-        return stored.read().to(dtype).to(self._device, copy=True)
+        for module in model.modules():
+            _unify_scales([each for each in module.children() if isinstance(each, PackedLinear)])
 
     def _claim(self, path: str, n: int, k: int) -> _Weight:
+        self._drop_bias(path, n)
         if (mark := mark_of(self._inventory, path)) is None:
             return self._inventory.claim(f"{path}.weight", FLOATS, (n, k))
-        form = self._scheme and self._scheme.form_of(path, mark.name.rpartition(".")[0])
+        form = self._scheme.form_of(path, mark.name.rpartition(".")[0]) if self._scheme else None
         if not form:
             raise CheckpointError(f"{mark} is quantized, but config.json does not say how")
         return StoredWeight(self._inventory, path, form, n, k)
@@ -102,7 +81,7 @@ class Filling:
 
     def _drop_bias(self, path: str, n: int) -> None:
         """Some packers write zeros where a model has none."""
-        if f"{path}.bias" not in self._plain and self._inventory.peek(f"{path}.bias"):
+        if f"{path}.bias" not in self._wanted and self._inventory.peek(f"{path}.bias"):
             bias = self._inventory.claim(f"{path}.bias", FLOATS, (n,))
             if bias.read().any():
                 raise CheckpointError(f"{bias} has no place in the model of config.json")
@@ -113,38 +92,40 @@ class Filling:
         expands = is_router or isinstance(module, nn.Embedding)
         if not expands and type(module) is not nn.Linear:
             raise CheckpointError(f"{path} is a quantized {type(module).__name__}, not a Linear")
-        n, k = self._plain.pop(f"{path}.weight").shape
-        tied = [name for name, tensor in self._plain.items() if expands and tensor is module.weight]
-        names = [f"{path}.weight", *(name for name in tied if not self._is_stored(name))]
-        for name in names[1:]:
-            del self._plain[name]
+        n, k = module.weight.shape
         weight = self._claim(path, n, k)
         assert isinstance(weight, StoredWeight)
-        self._drop_bias(path, n)
+        if expands:
+            self._expanded[f"{path}.weight"] = weight
+            return
 
-        def fill() -> None:
-            packing, tensors = weight.form.packing, weight.read(self._device, self._dtype)
-            if expands:
-                self._set(names, layout.dequantize(packing, *tensors, self._dtype))
-            else:
-                packed = PackedLinear(packing, *tensors, self._dtype, bias=module.bias)
-                self._model.set_submodule(path, packed)
+        def make(linear: Any, device: torch.device) -> nn.Module:
+            tensors = weight.read(device, self._dtype)
+            return PackedLinear(weight.form.packing, *tensors, self._dtype, bias=linear.bias)
 
-        self._steps.append((n * k, fill))
+        self._placeholders.append(f"{path}.weight")
+        self._steps[path] = (n * k, make)
 
     def _plan_experts(self, path: str, module: Any) -> None:
-        if self._inventory.peek(f"{path}.down_proj"):  # stacked already
+        inventory = self._inventory
+        if inventory.peek(f"{path}.down_proj"):  # stacked already
             return
-        del self._plain[f"{path}.gate_up_proj"], self._plain[f"{path}.down_proj"]
+        if not inventory.has_marks_within(path):
+            # transformers stacks plain ones, but would not say which of them does not fit.
+            def check(projection: str, n: int, k: int) -> Stored:
+                self._drop_bias(projection, n)
+                return inventory.check(f"{projection}.weight", FLOATS, (n, k))
 
-        def claim(projection: str, n: int, k: int) -> _Weight:
-            weight = self._claim(projection, n, k)
-            self._drop_bias(projection, n)
-            return weight
+            StoredExperts(path, module, check, self._is_stored)
+            return
+        experts = StoredExperts(path, module, self._claim, self._is_stored)
+        self._placeholders += [f"{path}.gate_up_proj", f"{path}.down_proj"]
+        self._steps[path] = (experts.size, lambda _, device: experts.read(device, self._dtype))
 
-        experts = StoredExperts(path, module, claim, self._is_stored)
 
-        def fill() -> None:
-            self._model.set_submodule(path, experts.read(self._device, self._dtype))
-
-        self._steps.append((experts.size, fill))
+def _unify_scales(siblings: list[PackedLinear]) -> None:
+    """Projections share a launch, as `kgen init` expects, only if their scales have one dtype."""
+    integers = [each for each in siblings if each.packing.is_integer]
+    if len({each.scales.dtype for each in integers}) > 1:
+        for each in integers:
+            each.scales = each.scales.float()

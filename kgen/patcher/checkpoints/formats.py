@@ -9,9 +9,8 @@ from ..quantized import layout
 from .errors import CheckpointError
 from .files import Stored
 from .inventory import FLOATS, Inventory
-from .scheme import Form
+from .scheme import MARKS, Form
 
-_MARKS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # of a word's columns, among its nibbles
 _AT_ONCE = 2**23  # weights that are unpacked, which bounds the memory that loading adds
 _WORDS, _INDICES = ("I32",), ("I32", "I64")
@@ -28,7 +27,7 @@ class Repacked(NamedTuple):
 
 def mark_of(inventory: Inventory, module: str) -> Stored | None:
     """A tensor that only a quantized module has."""
-    return next(filter(None, (inventory.peek(f"{module}.{name}") for name in _MARKS)), None)
+    return next(filter(None, (inventory.peek(f"{module}.{name}") for name in MARKS)), None)
 
 
 class StoredWeight:
@@ -48,11 +47,13 @@ class StoredWeight:
                 f"{self._tensors['shape']} says {shape}, not {[self._n, self._k]}"
             )
         scales = given["scales"].T if self._is_transposed else given["scales"]
+        if not self._packing.is_integer:
+            scales = scales.float().reciprocal() if self.form.divides else scales.float()
         if not scales.isfinite().all():
             raise CheckpointError(f"{self._tensors['scales']} has a scale that is not finite")
-        if not self._packing.is_integer:
-            return Repacked(_own(given["values"]), _own(self._spread(scales).float()), None, None)
         zeros, order = self._zeros(given), self._order(given)
+        if not self._packing.is_integer:
+            return Repacked(_own(given["values"]), _own(self._spread(scales)), None, None)
         zeros = None if zeros is None else _own(zeros.to(dtype))
         return Repacked(
             self._repack(given["values"], order), _own(self._spread(scales)), zeros, order
@@ -83,17 +84,23 @@ class StoredWeight:
             if packing.zero_points or has("qzeros"):
                 claim("zeros", "qzeros", _WORDS, (groups, words_of_n))
         else:
-            shapes = [(), (1,), (1, 1)] if self.form.one_scale else [(blocks, groups)]
+            # ModelOpt keeps axes of one within its blocks, and several makers drop that of a row.
+            shapes: list[tuple[int, ...]]
+            shapes = [(blocks, groups), (blocks, 1, groups, 1), *[(blocks,)] * (groups == 1)]
+            shapes = [(), (1,), (1, 1)] if self.form.one_scale else shapes
             if kind == "bytes":
                 claim("values", "weight", ["I8" if packing.is_integer else "F8_E4M3"], (n, k))
             else:
                 claim("values", "weight_packed", _WORDS, (n, words_of_k))
                 claim("shape", "weight_shape", _INDICES, (2,))
-            claim("scales", "weight_scale" + "_inv" * has("weight_scale_inv"), FLOATS, *shapes)
-            if packing.zero_points and (kind == "bytes" or self.form.one_scale):
-                claim("signed zeros", "weight_zero_point", ["I8"], *shapes)
-            elif packing.zero_points:
+            floats = FLOATS if packing.is_integer else (*FLOATS, "F8_E8M0")
+            claim("scales", "weight_scale" + "_inv" * has("weight_scale_inv"), floats, *shapes)
+            zeros = inventory.peek(f"{module}.weight_zero_point")
+            if zeros and zeros.dtype in _WORDS and kind != "bytes":
                 claim("zeros", "weight_zero_point", _WORDS, (words_of_n, groups))
+            elif zeros or packing.zero_points:
+                dtypes = ["I8"] if packing.is_integer else ["F8_E4M3", "I8", *FLOATS]
+                claim("signed zeros", "weight_zero_point", dtypes, *shapes)
         name = "g_idx" if self._is_transposed else "weight_g_idx"
         if packing.is_integer and (packing.act_order or has(name)):
             claim("groups", name, _INDICES, (k,))
@@ -101,26 +108,31 @@ class StoredWeight:
 
     def _spread(self, factors: torch.Tensor) -> torch.Tensor:
         """Kernels take a whole tensor's scale or zero once for each row."""
-        return factors.reshape(1, 1).expand(self._n, 1) if self.form.one_scale else factors
+        if self.form.one_scale:
+            return factors.reshape(1, 1).expand(self._n, 1)
+        return factors.reshape(self._packing.scales_shape(self._n, self._k))
 
     def _zeros(self, given: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
-        """`[N, G]`, in the unsigned range."""
+        """`[N, G]`, in the unsigned range. Those of a symmetric weight are only checked."""
         bits, middle = self._packing.bits, 2 ** (self._packing.bits - 1)
-        if "signed zeros" in given:
-            return self._spread(given["signed zeros"].int() + middle)
-        if "zeros" not in given:
+        if (role := next((r for r in ("zeros", "signed zeros") if r in given), None)) is None:
             return None
-        words = given["zeros"] if self._is_transposed else given["zeros"].T
-        if self.form.layout == "gptq":
-            # Each is stored minus one, and a zero of 0 has borrowed from its neighbour.
-            words = words + (0x11111111 if bits == 4 else 0x01010101)
-        zeros = self._split(words).T[: self._n]
+        if role == "signed zeros":
+            zeros = self._spread(given[role].float() + middle)
+        else:
+            words = given[role] if self._is_transposed else given[role].T
+            if self.form.layout == "gptq" and self._packing.zero_points:
+                # Each is stored minus one, and a zero of 0 has borrowed from its neighbour.
+                words = words + (0x11111111 if bits == 4 else 0x01010101)
+            zeros = self._split(words).T[: self._n]
         if self._packing.zero_points:
             return zeros
-        if (zeros != middle).any():
+        # GPTQ's packers disagree on the minus one, but a symmetric zero can only be the middle.
+        spellings = (middle, middle - 1) if self.form.layout.startswith("gptq") else (middle,)
+        if not any((zeros == each).all() for each in spellings):
             raise CheckpointError(
-                f"{self._tensors['zeros']} has a zero other than {middle}, "
-                f"but config.json says that it is symmetric {self.form.layout}"
+                f"{self._tensors[role]} has a zero that is not the middle of its range, "
+                "but config.json says that it is symmetric"
             )
         return None
 
@@ -128,6 +140,8 @@ class StoredWeight:
         """The columns, so that each group's lie together."""
         if "groups" not in given:
             return None
+        if not self._packing.act_order and (given["groups"] == -1).all():
+            return None  # compressed-tensors' mark for none
         groups, order = given["groups"].sort(stable=True)
         columns = torch.arange(self._k, device=groups.device)
         size, stored = self._packing.group_size or self._k, self._tensors["groups"]

@@ -1,39 +1,48 @@
-"""A checkpoint's tensors under the model's own names. Each must be claimed, and fit."""
+"""A checkpoint's tensors under the model's own names. transformers gets the unclaimed ones."""
 
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from .errors import CheckpointError
 from .files import Stored
+from .scheme import MARKS
 
 FLOATS = ("F16", "BF16", "F32")
-# Kernels scale their inputs as they go, the cache stays in 16 bits, and angles are computed anew.
-_NEEDLESS = (
-    r"\.(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)$",
-    r"rotary_emb\.inv_freq$",
-    r"(^|\.)position_ids$",
-)
+# Kernels scale their inputs as they go, and the cache stays in 16 bits.
+_IDLE = re.compile(r"\.(input|output|activation|act|q|k|v|kv|prob)_(scale|zero_point)(_ub)?$")
 
 
 class Inventory:
     def __init__(self, tensors: Mapping[str, Stored], model: Any) -> None:
         steps = [s for s in get_model_conversion_mapping(model) if isinstance(s, WeightRenaming)]
-        self._left = {rename_source_key(n, steps, [])[0]: each for n, each in tensors.items()}
-        prefix = f"{model.base_model_prefix}."
-        if model.base_model is not model and not any(n.startswith(prefix) for n in self._left):
-            self._left = {prefix + name: each for name, each in self._left.items()}
-        self._needless = [*_NEEDLESS, *(model._keys_to_ignore_on_load_unexpected or ())]
+        self._wanted, self._left = model.state_dict(), dict[str, Stored]()
+        self._ignored = model._keys_to_ignore_on_load_unexpected or ()
+        modules, prefix = dict(model.named_modules()), f"{model.base_model_prefix}."
+        for stored in tensors.values():
+            name = rename_source_key(stored.name, steps, [])[0]
+            # A checkpoint of the base model may fill one with a head, and the other way round.
+            others = (name, prefix + name, name.removeprefix(prefix), stored.name)
+            name = next((each for each in others if _owner(each) in modules), name)
+            if name in self._left:
+                raise CheckpointError(f"{stored} and {self._left[name]} are one tensor, {name}")
+            self._left[name] = stored
 
     def peek(self, name: str) -> Stored | None:
         return self._left.get(name)
 
-    def claim(self, name: str, dtypes: Sequence[str], *shapes: Sequence[int]) -> Stored:
+    def has_marks_within(self, path: str) -> bool:
+        """Whether any module below this one is quantized."""
+        below = (name for name in self._left if name.startswith(f"{path}."))
+        return any(name.rpartition(".")[2] in MARKS for name in below)
+
+    def check(self, name: str, dtypes: Sequence[str], *shapes: Sequence[int]) -> Stored:
         """It must have one of the dtypes, and one of the shapes."""
-        if (stored := self._left.pop(name, None)) is None:
+        if (stored := self.peek(name)) is None:
             raise CheckpointError(f"the tensor {name} is missing")
         if stored.dtype not in dtypes or stored.shape not in map(tuple, shapes):
             raise CheckpointError(
@@ -42,7 +51,30 @@ class Inventory:
             )
         return stored
 
-    def require_all_claimed(self) -> None:
+    def claim(self, name: str, dtypes: Sequence[str], *shapes: Sequence[int]) -> Stored:
+        self.check(name, dtypes, *shapes)
+        return self._left.pop(name)
+
+    def drop_idle_scales(self) -> None:
+        left = self._left.items()
+        self._left = {n: each for n, each in left if n in self._wanted or not _IDLE.search(n)}
+
+    def unclaimed(self) -> dict[str, torch.Tensor]:
+        """By their stored names. transformers would take a quantized one for a plain weight."""
         for name, stored in self._left.items():
-            if not any(re.search(pattern, name) for pattern in self._needless):
-                raise CheckpointError(f"{stored} has no place in the model of config.json")
+            like = self._wanted.get(name)
+            if like is None:
+                is_quantized = stored.dtype.startswith(("F8", "I8"))
+            else:
+                is_quantized = like.is_floating_point() and stored.dtype not in (*FLOATS, "F64")
+            if is_quantized and not any(re.search(pattern, name) for pattern in self._ignored):
+                raise CheckpointError(
+                    f"{stored} is {stored.dtype}, but config.json does not say how it is "
+                    "quantized, or it has no scale"
+                )
+        return {stored.name: stored.read() for stored in self._left.values()}
+
+
+def _owner(name: str) -> str:
+    """The path of a tensor's module. Experts are stored one by one, but have one module."""
+    return re.sub(r"(?<=\.experts)\.\d+\..*", "", name.rpartition(".")[0])

@@ -1,19 +1,20 @@
 """From a folder or a hub id to a model of transformers, not yet patched."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
 import transformers
+from transformers.utils import GENERATION_CONFIG_NAME
 
-from ..architectures import ARCHITECTURES, MULTIMODAL
 from ..quantized.modules import PackedWeight
-from . import building
-from . import scheme as schemes
+from . import adapter, building, files, plain, quant_methods
 from .errors import CheckpointError, within
-from .files import Files, Stored
 from .filling import Filling
+from .inventory import Inventory
+from .repository import CONFIG, Repository, dtype_of_weights
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -28,23 +29,40 @@ def load(
     if dtype not in (None, *_HALVES, torch.float32):
         raise CheckpointError(f"dtype is {dtype!r}, but needs torch.float16, bfloat16 or float32")
     with within(name):
-        files = Files(name, revision)
-        if (table := files.table("config.json")) is None:
-            raise CheckpointError("has no config.json")
-        # Whatever the config rules out is refused before any weights are fetched.
-        scheme, model = schemes.of_config(table), _empty_model(table, dtype)
-        if scheme and model.dtype not in _HALVES:
-            raise CheckpointError("is quantized, so it needs dtype=torch.float16 or torch.bfloat16")
-        generation, tensors = files.table("generation_config.json"), files.tensors()
-        if scheme or model.config.model_type in ARCHITECTURES.keys() | MULTIMODAL.keys():
-            Filling(model, tensors, scheme, target).run()
-        else:
-            model = _through_transformers(model, tensors).to(target)
-    if generation is not None and model.can_generate():
-        model.generation_config = transformers.GenerationConfig.from_dict(generation)
-    model.name_or_path = model.config.name_or_path = name
-    _forbid_saving(model)
-    return model.eval()
+        return _load(Repository(name, revision), target, dtype)
+
+
+def _load(named: Repository, device: torch.device, dtype: torch.dtype | None) -> Any:
+    # Whatever the configs rule out is refused before any weights are fetched.
+    repository = named.base()
+    if (table := repository.table(CONFIG)) is None:
+        raise CheckpointError(f"has no {CONFIG}")
+    scheme = quant_methods.of_config(table, repository.table)
+    has_adapter = adapter.check(named, scheme is not None)
+    with _building(table):
+        config = transformers.AutoConfig.from_pretrained(repository.folder, trust_remote_code=False)
+    dtype = dtype or config.dtype or _stored_dtype(repository)
+    with _building(table):
+        empty = building.from_config(config, dtype, "meta")
+    if scheme and empty.dtype not in _HALVES:
+        raise CheckpointError("is quantized, so it needs dtype=torch.float16 or torch.bfloat16")
+    repository.table(GENERATION_CONFIG_NAME)  # transformers would pass over a damaged one
+
+    inventory = Inventory(files.tensors(repository, table.get("transformers_weights")), empty)
+    filling = Filling(empty, inventory, scheme)
+    if scheme:
+        inventory.drop_idle_scales()
+    model = plain.load(empty, inventory.unclaimed() | filling.state_dict(), scheme is not None)
+    model.name_or_path = model.config.name_or_path = repository.source
+    _read_generation_config(model, repository)
+    if has_adapter:
+        adapter.attach(model, named, filling.paths)
+    filling.run(model, device)
+    for parameter in model.parameters():  # so that none is a view of a file
+        parameter.data = parameter.data.to(device, copy=True)
+    if scheme:
+        _mark_as_quantized(model, table, saves_adapter=has_adapter)
+    return model.to(device).eval()
 
 
 def _device(device: torch.device | str | int | None) -> torch.device:
@@ -55,39 +73,50 @@ def _device(device: torch.device | str | int | None) -> torch.device:
         raise CheckpointError(f"device is {device!r}, which cannot be used: {error}") from None
 
 
-def _empty_model(table: Mapping[str, Any], dtype: torch.dtype | None) -> Any:
+@contextmanager
+def _building(table: dict[str, Any]) -> Iterator[None]:
     try:
-        return building.build(table["model_type"], table, dtype, "meta")
+        yield
     except Exception as error:
         raise CheckpointError(
-            f"transformers cannot build the model of config.json, whose model_type is "
+            f"transformers cannot build the model of {CONFIG}, whose model_type is "
             f"{table.get('model_type')!r}: {error!r}"
         ) from error
 
 
-def _through_transformers(empty: Any, tensors: Mapping[str, Stored]) -> Any:
-    """A plain model of any other architecture, whose tensors only transformers can rearrange."""
-    for stored in tensors.values():
-        if stored.dtype.startswith("F8") or stored.dtype == "I8":
-            raise CheckpointError(f"{stored} is quantized, but config.json does not say how")
-    model, report = type(empty).from_pretrained(
-        None,
-        config=empty.config,
-        state_dict={name: stored.read() for name, stored in tensors.items()},
-        dtype=empty.dtype,
-        ignore_mismatched_sizes=True,
-        output_loading_info=True,
-    )
-    for name in sorted(report["missing_keys"]):
-        raise CheckpointError(f"the tensor {name} is missing")
-    for name, got, wanted in sorted(report["mismatched_keys"]):
-        raise CheckpointError(f"{name} is {list(got)}, but config.json asks for {list(wanted)}")
-    return model
+def _stored_dtype(repository: Repository) -> torch.dtype | None:
+    name = dtype_of_weights(repository.dtypes())
+    return getattr(torch, name) if name else None
 
 
-def _forbid_saving(model: Any) -> None:
-    """It would write our layout under a config that names another."""
-    for each in model.modules():
+def _read_generation_config(model: Any, repository: Repository) -> None:
+    """From its own file, or else from the settings in config.json."""
+    if model.can_generate():
+        model.adjust_generation_fn(
+            generation_config=None,
+            from_auto_class=False,
+            from_pipeline=None,
+            pretrained_model_name_or_path=str(repository.folder),
+            cache_dir=None,
+            force_download=False,
+            proxies=None,
+            local_files_only=True,
+            token=None,
+            revision=None,
+            subfolder="",
+            trust_remote_code=False,
+        )
+
+
+def _mark_as_quantized(model: Any, table: dict[str, Any], saves_adapter: bool) -> None:
+    """Saving would write our layout, without the idle scales, under a config that names another.
+
+    A model with an adapter saves only that.
+    """
+    vars(model.config).update({k: table[k] for k in quant_methods.CONFIG_KEYS if k in table})
+    if not saves_adapter:
+        model.save_pretrained = _refuse_to_save
+    for each in list(model.modules())[1:]:
         if hasattr(each, "save_pretrained") and any(
             isinstance(module, PackedWeight) for module in each.modules()
         ):
