@@ -18,7 +18,7 @@
 # group_size = 128
 # scale_rows = 1
 # zero_points = false
-# checksum = "b9b6b98042665dc1"
+# checksum = "53bc4f25e600f65a"
 # ///
 """A mixture of 128 experts, of which each token takes 8.
 
@@ -152,6 +152,15 @@ FEW_DOWN_TILES = {
 }
 
 
+@triton.jit
+def _flat(values, ROWS: tl.constexpr, RUNS: tl.constexpr):
+    """Of `[rows, runs]`, to load them with a thread for each run.
+
+    Tritons differ in which of two strided axes they lay threads along, but agree on a single one.
+    """
+    return tl.broadcast_to(values, (ROWS, RUNS)).reshape(ROWS * RUNS)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def route_kernel(logits_ptr, experts_ptr, shares_ptr, tokens: tl.int32, PDL: tl.constexpr):
     """A token and one of its experts are a pair, whose number is token * TOP_K + place."""
@@ -237,12 +246,15 @@ def combine_kernel(
 
 @triton.jit
 def _load_runs(weights, row, run, K: tl.constexpr):
-    """`[runs, rows, a run's elements]`. Triton lays threads along the first axis."""
-    column = run[:, :, None] * RUN + tl.arange(0, RUN)[None, None, :]
-    pointers = weights[0] + row.to(tl.int64)[:, :, None] * K + column
+    """`[rows, runs, a run's elements]`."""
+    ROWS: tl.constexpr = row.shape[0]
+    RUNS: tl.constexpr = run.shape[1]
+    row, run = _flat(row, ROWS, RUNS), _flat(run, ROWS, RUNS)
+    column = run[:, None] * RUN + tl.arange(0, RUN)[None, :]
+    pointers = weights[0] + row.to(tl.int64)[:, None] * K + column
     # Each is read once in a whole step of a model, so it should be the first to leave L2.
     block = tl.load(pointers, column < K, other=0, eviction_policy="evict_first")
-    return block
+    return block.reshape(ROWS, RUNS, RUN)
 
 
 @triton.jit
@@ -275,19 +287,19 @@ def few_gate_up_kernel(
         tl.extra.cuda.gdc_launch_dependents()
     pair, weights = tl.program_id(1), (gate_up_ptr,)
     column = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    row = tl.load(experts_ptr + pair) * GATE_UP + tl.minimum(column, INTERMEDIATE - 1)[None, :]
+    row = tl.load(experts_ptr + pair) * GATE_UP + tl.minimum(column, INTERMEDIATE - 1)[:, None]
     x_ptr += (pair // TOP_K).to(tl.int64) * x_stride
 
-    gate = tl.zeros((BLOCK_K // RUN, BLOCK_N), tl.float32)
-    up = tl.zeros((BLOCK_K // RUN, BLOCK_N), tl.float32)
+    gate = tl.zeros((BLOCK_N, BLOCK_K // RUN), tl.float32)
+    up = tl.zeros((BLOCK_N, BLOCK_K // RUN), tl.float32)
     for k in tl.static_range(0, HIDDEN, BLOCK_K):
-        run = k // RUN + tl.arange(0, BLOCK_K // RUN)[:, None]
+        run = k // RUN + tl.arange(0, BLOCK_K // RUN)[None, :]
         gate_runs = _load_runs(weights, row, run, HIDDEN)
         up_runs = _load_runs(weights, row + INTERMEDIATE, run, HIDDEN)
         inputs = _load_inputs(x_ptr, run, HIDDEN)
         gate += _run_sums(gate_runs, inputs)
         up += _run_sums(up_runs, inputs)
-    inner = _swiglu(tl.sum(gate, axis=0), tl.sum(up, axis=0))
+    inner = _swiglu(tl.sum(gate, axis=1), tl.sum(up, axis=1))
     tl.store(inner_ptr + pair * INTERMEDIATE + column, inner, column < INTERMEDIATE)
 
 
@@ -295,10 +307,10 @@ def few_gate_up_kernel(
 def _down_runs(weights, experts_ptr, token, column, first, COUNT: tl.constexpr):
     """Some runs of a token's experts, whose rows count as one long one, with each run's place."""
     RUNS: tl.constexpr = (INTERMEDIATE + RUN - 1) // RUN
-    index = first + tl.arange(0, COUNT)[:, None]
+    index = first + tl.arange(0, COUNT)[None, :]
     place = tl.minimum(index // RUNS, TOP_K - 1)
     pair, run = token * TOP_K + place, index - place * RUNS
-    row = tl.load(experts_ptr + pair) * HIDDEN + tl.minimum(column, HIDDEN - 1)[None, :]
+    row = tl.load(experts_ptr + pair) * HIDDEN + tl.minimum(column, HIDDEN - 1)[:, None]
     return _load_runs(weights, row, run, INTERMEDIATE), pair, run
 
 
@@ -323,13 +335,13 @@ def few_down_kernel(
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
 
-    sums = tl.zeros((COUNT, BLOCK_N), tl.float32)
+    sums = tl.zeros((BLOCK_N, COUNT), tl.float32)
     for first in tl.static_range(0, TOP_K * ((INTERMEDIATE + RUN - 1) // RUN), COUNT):
         if first > 0:
             runs, pair, run = _down_runs(weights, settled_ptr, token, column, first, COUNT)
         inputs = _load_inputs(inner_ptr + pair[:, :, None] * INTERMEDIATE, run, INTERMEDIATE)
         sums += tl.load(shares_ptr + pair) * _run_sums(runs, inputs)
-    y, token = tl.sum(sums, axis=0), tl.full((BLOCK_N,), token, tl.int32)
+    y, token = tl.sum(sums, axis=1), tl.full((BLOCK_N,), token, tl.int32)
     _finish(y, y_ptr, residual_ptr, token, column, column < HIDDEN)
 
 
@@ -453,7 +465,7 @@ def gate_up_kernel(
     expert, top, first, left = _find_tile(counts_ptr, INTERMEDIATE, BLOCK_M, BLOCK_N)
     if left == 0:
         return
-    work = (pairs_ptr + expert.to(tl.int64) * tokens + top, left, expert, tl.multiple_of(first, 16))
+    work = (pairs_ptr + expert.to(tl.int64) * tokens + top, left, expert, first)
     weights = (gate_up_ptr,)
     if TAIL_M < BLOCK_M and left <= TAIL_M:
         _gate_up_tile(x_ptr, inner_ptr, weights, x_stride, work, TAIL_M, BLOCK_N, BLOCK_K)
@@ -481,7 +493,7 @@ def down_kernel(
     expert, top, first, left = _find_tile(counts_ptr, HIDDEN, BLOCK_M, BLOCK_N)
     if left == 0:
         return
-    work = (pairs_ptr + expert.to(tl.int64) * tokens + top, left, expert, tl.multiple_of(first, 16))
+    work = (pairs_ptr + expert.to(tl.int64) * tokens + top, left, expert, first)
     weights = (down_ptr,)
     if TAIL_M < BLOCK_M and left <= TAIL_M:
         _down_tile(inner_ptr, outputs_ptr, weights, work, TAIL_M, BLOCK_N, BLOCK_K)

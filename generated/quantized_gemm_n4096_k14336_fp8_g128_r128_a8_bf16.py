@@ -26,7 +26,7 @@
 # fp8_activations = true
 # fp8_input = false
 # fp8_output = false
-# checksum = "062191cd55b0e86e"
+# checksum = "ec552684c8853a09"
 # ///
 """A linear layer from 14336 to 4096 features, with fp8 weights.
 
@@ -135,6 +135,15 @@ def _prefetch(pointers):
 
 
 @triton.jit
+def _flat(values, ROWS: tl.constexpr, RUNS: tl.constexpr):
+    """Of `[rows, runs]`, to load them with a thread for each run.
+
+    Tritons differ in which of two strided axes they lay threads along, but agree on a single one.
+    """
+    return tl.broadcast_to(values, (ROWS, RUNS)).reshape(ROWS * RUNS)
+
+
+@triton.jit
 def _fp8_values(octets):
     """Bytes of e4m3 as float16, which holds them all."""
     if tl.target_info.cuda_capability_geq(8, 9):
@@ -156,9 +165,9 @@ def _fp8_block(octets, scales, DTYPE: tl.constexpr):
 
 @triton.jit
 def _fp8_sums(octets, planes):
-    """Each run of `[runs, rows, 16]` bytes times one row of the input, before the run's scale.
+    """Each run of `[rows, runs, 16]` bytes times one row of the input, before the run's scale.
 
-    The input comes as a tuple of its planes, each `[runs, 1, 8]` in float32.
+    The input comes as a tuple of its planes, each `[1, runs, 8]` in float32.
     """
     values = _fp8_values(octets).to(tl.float32).reshape(octets.shape[0], octets.shape[1], 2, 8)
     low, high = tl.split(values.permute(0, 1, 3, 2))
@@ -513,15 +522,17 @@ def round_kernel(a_ptr, out_ptr, scales_ptr, a_strides, PDL: tl.constexpr):
 
 @triton.jit
 def _load_runs(weight, row, k, BLOCK_K: tl.constexpr):
-    """`[runs, rows, 16 bytes]` of B, and their scales. Triton lays threads along the first axis."""
-    run = k // RUN + tl.arange(0, BLOCK_K // RUN)[:, None]
-    column = run[:, :, None] * 16 + tl.arange(0, 16)[None, None, :]
-    pointers = _address((weight[0], None), row[:, :, None], column, K)
+    """`[rows, runs, 16 bytes]` of B, and their scales."""
+    ROWS: tl.constexpr = row.shape[0]
+    RUNS: tl.constexpr = BLOCK_K // RUN
+    row, run = _flat(row, ROWS, RUNS), _flat(k // RUN + tl.arange(0, RUNS)[None, :], ROWS, RUNS)
+    column = run[:, None] * 16 + tl.arange(0, 16)[None, :]
+    pointers = _address((weight[0], None), row[:, None], column, K)
     # Each is read once in a whole step of a model, so it should be the first to leave L2.
     packed = tl.load(pointers, column < K, other=0, eviction_policy="evict_first")
     group = run // (GROUP // RUN)
-    scales = _factors(weight[1], row, group)
-    return packed, scales
+    scales = _factors(weight[1], row, group).reshape(ROWS, RUNS)
+    return packed.reshape(ROWS, RUNS, 16), scales
 
 
 @triton.jit
@@ -552,7 +563,7 @@ def row_kernel(
     B = ((b0_ptr, b1_ptr, b2_ptr), (scales0_ptr, scales1_ptr, scales2_ptr))
     out = (out_ptr, out_strides)
     span, first = _span(tl.program_id(0), 0, PARTS, BLOCK_N), tl.zeros((), tl.int32)
-    row = tl.minimum(span.row + tl.arange(0, BLOCK_N), span.rows - 1)[None, :]
+    row = tl.minimum(span.row + tl.arange(0, BLOCK_N), span.rows - 1)[:, None]
     weights = (_weight(B, span.part, PARTS),)
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()
@@ -560,8 +571,8 @@ def row_kernel(
         tl.extra.cuda.gdc_wait()
     ahead = [_load_runs(weight, row, 0, BLOCK_K) for weight in weights]
 
-    acc = tl.zeros((BLOCK_K // RUN, BLOCK_N), tl.float32)
-    plane = tl.arange(0, BLOCK_K // RUN)[:, None, None] * RUN + tl.arange(0, 8)[None, None, :]
+    acc = tl.zeros((BLOCK_N, BLOCK_K // RUN), tl.float32)
+    plane = tl.arange(0, BLOCK_K // RUN)[None, :, None] * RUN + tl.arange(0, 8)[None, None, :]
     for k in tl.range(0, K, BLOCK_K, loop_unroll_factor=UNROLL):
         runs, planes = ahead, ()
         ahead = [_load_runs(weight, row, k + BLOCK_K, BLOCK_K) for weight in weights]
@@ -572,7 +583,7 @@ def row_kernel(
             planes += (a,)
         acc += _run_sums(runs[0], planes)
 
-    acc = tl.sum(acc, axis=0)
+    acc = tl.sum(acc, axis=1)
     b_row = span.row + tl.arange(0, BLOCK_N)
     elements = Span(span.part, b_row, span.rows, span.column)
     _finish(acc, out, first, elements, b_row < span.rows, PARTS)

@@ -26,7 +26,7 @@
 # fp8_activations = false
 # fp8_input = false
 # fp8_output = false
-# checksum = "921804a4581ac6a8"
+# checksum = "598d24ef740f2271"
 # ///
 """A linear layer from 14336 to 4096 features, with int4 weights.
 
@@ -134,21 +134,27 @@ def _prefetch(pointers):
 
 @triton.constexpr_function
 def _unit(dtype):
-    """This type's smallest denormal times its largest power of two."""
-    return 2.0 ** (1 - dtype.fp_mantissa_width)
+    """This type's smallest denormal times its largest power of two.
+
+    In float16 it is 1 instead, since a scale over any smaller unit could overflow.
+    """
+    return 1.0 if dtype.is_fp16() else 2.0 ** (1 - dtype.fp_mantissa_width)
 
 
 @triton.jit
 def _centered(bits, zeros, SHIFT: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr):
     """Exactly `(integer - zeros) * _unit(DTYPE)`, of integers that are `SHIFT` bits up in `bits`.
 
-    There they are denormal floats, so this takes one FMA and no conversion.
+    There they are the mantissa of a denormal, or in float16 of 1024, so this takes one FMA and no
+    conversion.
     """
-    factor = tl.full((), 2.0 ** (DTYPE.exponent_bias - SHIFT), DTYPE)
+    BASE: tl.constexpr = 1024 >> SHIFT if DTYPE.is_fp16() else 0
+    EXPONENT: tl.constexpr = 0 if DTYPE.is_fp16() else DTYPE.exponent_bias
+    factor = tl.full((), 2.0 ** (EXPONENT - SHIFT), DTYPE)
     if zeros is None:
-        offset = tl.full((), -(2 ** (BITS - 1)) * _unit(DTYPE), DTYPE)
+        offset = tl.full((), -(2 ** (BITS - 1)) * _unit(DTYPE) - BASE, DTYPE)
     else:
-        offset = zeros.to(DTYPE) * -_unit(DTYPE)
+        offset = zeros.to(DTYPE) * -_unit(DTYPE) - BASE
         for _ in tl.static_range(2, len(bits.shape)):
             offset = tl.expand_dims(offset, -1)
     return tl.fma(bits.to(DTYPE, bitcast=True), factor, offset)
@@ -159,6 +165,8 @@ def _plane(words, zeros, PLANE: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.cons
     """Both halves of each word, along a new axis. They stay in one register."""
     SHIFT: tl.constexpr = PLANE * BITS % 8
     pairs = words >> (PLANE * BITS - SHIFT) & ((2**BITS - 1) * 0x10001 << SHIFT)
+    if DTYPE.is_fp16():
+        pairs |= 0x64006400  # 1024, twice
     halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
     return _centered(halves, zeros, SHIFT, BITS, DTYPE)
 
@@ -179,8 +187,17 @@ def _integer_block(words, scales, zeros, BITS: tl.constexpr, DTYPE: tl.constexpr
     # As a dot's left operand, none of this moves a value out of its register.
     block = tl.join(block, odd).reshape(ROWS, RUNS, 8, 16 // BITS).permute(0, 1, 3, 2)
     block = block.reshape(ROWS, GROUPS, RUNS * 128 // BITS // GROUPS)
-    block *= (scales * (1 / _unit(DTYPE))).to(DTYPE)[:, :, None]
+    block *= (scales.to(DTYPE) * (1 / _unit(DTYPE)))[:, :, None]
     return block.reshape(ROWS, RUNS * 128 // BITS)
+
+
+@triton.jit
+def _flat(values, ROWS: tl.constexpr, RUNS: tl.constexpr):
+    """Of `[rows, runs]`, to load them with a thread for each run.
+
+    Tritons differ in which of two strided axes they lay threads along, but agree on a single one.
+    """
+    return tl.broadcast_to(values, (ROWS, RUNS)).reshape(ROWS * RUNS)
 
 
 @triton.jit
@@ -190,9 +207,9 @@ def _column(words, zeros, SHIFT: tl.constexpr, BITS: tl.constexpr):
 
 @triton.jit
 def _integer_sums(words, zeros, planes, BITS: tl.constexpr):
-    """Each run of `[runs, rows, 4]` words times one row of the input, before the run's scale.
+    """Each run of `[rows, runs, 4]` words times one row of the input, before the run's scale.
 
-    The input comes as a tuple of its planes, each `[runs, 1, 8]` in float32.
+    The input comes as a tuple of its planes, each `[1, runs, 8]` in float32.
     """
     sums = tl.zeros(words.shape, tl.float32)
     for index in tl.static_range(16 // BITS):
@@ -477,15 +494,17 @@ def _elements(block, top, end_row, span, RAGGED: tl.constexpr):
 
 @triton.jit
 def _load_runs(weight, row, k, BLOCK_K: tl.constexpr):
-    """`[runs, rows, 16 bytes]` of B, and their scales. Triton lays threads along the first axis."""
-    run = k // RUN + tl.arange(0, BLOCK_K // RUN)[:, None]
-    column = run[:, :, None] * 4 + tl.arange(0, 4)[None, None, :]
-    pointers = _address((weight[0], None), row[:, :, None], column, K // 8)
+    """`[rows, runs, 16 bytes]` of B, and their scales."""
+    ROWS: tl.constexpr = row.shape[0]
+    RUNS: tl.constexpr = BLOCK_K // RUN
+    row, run = _flat(row, ROWS, RUNS), _flat(k // RUN + tl.arange(0, RUNS)[None, :], ROWS, RUNS)
+    column = run[:, None] * 4 + tl.arange(0, 4)[None, :]
+    pointers = _address((weight[0], None), row[:, None], column, K // 8)
     # Each is read once in a whole step of a model, so it should be the first to leave L2.
     packed = tl.load(pointers, column < K // 8, other=0, eviction_policy="evict_first")
     group = run // (GROUP // RUN)
-    scales = _factors(weight[1], row, group)
-    return packed, scales
+    scales = _factors(weight[1], row, group).reshape(ROWS, RUNS)
+    return packed.reshape(ROWS, RUNS, 4), scales
 
 
 @triton.jit
@@ -516,7 +535,7 @@ def row_kernel(
     B = ((b0_ptr, b1_ptr, b2_ptr), (scales0_ptr, scales1_ptr, scales2_ptr))
     out = (out_ptr, out_strides)
     span, first = _span(tl.program_id(0), 0, PARTS, BLOCK_N), tl.zeros((), tl.int32)
-    row = tl.minimum(span.row + tl.arange(0, BLOCK_N), span.rows - 1)[None, :]
+    row = tl.minimum(span.row + tl.arange(0, BLOCK_N), span.rows - 1)[:, None]
     weights = (_weight(B, span.part, PARTS),)
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()
@@ -524,8 +543,8 @@ def row_kernel(
         tl.extra.cuda.gdc_wait()
     ahead = [_load_runs(weight, row, 0, BLOCK_K) for weight in weights]
 
-    acc = tl.zeros((BLOCK_K // RUN, BLOCK_N), tl.float32)
-    plane = tl.arange(0, BLOCK_K // RUN)[:, None, None] * RUN + tl.arange(0, 8)[None, None, :]
+    acc = tl.zeros((BLOCK_N, BLOCK_K // RUN), tl.float32)
+    plane = tl.arange(0, BLOCK_K // RUN)[None, :, None] * RUN + tl.arange(0, 8)[None, None, :]
     for k in tl.range(0, K, BLOCK_K, loop_unroll_factor=UNROLL):
         runs, planes = ahead, ()
         ahead = [_load_runs(weight, row, k + BLOCK_K, BLOCK_K) for weight in weights]
@@ -536,7 +555,7 @@ def row_kernel(
             planes += (a,)
         acc += _run_sums(runs[0], planes)
 
-    acc = tl.sum(acc, axis=0)
+    acc = tl.sum(acc, axis=1)
     b_row = span.row + tl.arange(0, BLOCK_N)
     elements = Span(span.part, b_row, span.rows, span.column)
     _finish(acc, out, first, elements, b_row < span.rows, PARTS)

@@ -15,7 +15,7 @@
 # gate = "output"
 # bias = false
 # eps = 1e-05
-# checksum = "2c6f7d4391cc0715"
+# checksum = "e1abdf7b2ed4fe02"
 # ///
 """The outgoing triangle multiplicative update, with 128 hidden channels.
 
@@ -371,14 +371,15 @@ def _dot_rows(start, PAIRS: tl.constexpr):
 
 @triton.jit
 def _plane_block(start, PAIRS: tl.constexpr, CHANNELS: tl.constexpr):
-    """A block's pairs and channels, as [thread of four, thread, register, half of a register].
+    """A block's pairs and channels, as [register of a thread, half of a register].
 
     Each thread gets what it holds of a dot. With no exchange, the warps never wait for each other,
-    and some multiply while the others normalize or gate.
+    and some multiply while the others normalize or gate. The threads and their registers share
+    an axis, since Tritons differ in which of several they would lay threads along.
     """
-    quad, two = tl.arange(0, 4)[:, None, None, None], tl.arange(0, PAIRS // 2)[None, :, None, None]
-    register = tl.arange(0, CHANNELS // 4)[None, None, :, None]
-    j = start + 2 * two + tl.arange(0, 2)[None, None, None, :]
+    index = tl.arange(0, PAIRS * CHANNELS // 2)[:, None]
+    register, two, quad = index // (2 * PAIRS), index // 4 % (PAIRS // 2), index % 4
+    j = start + 2 * two + tl.arange(0, 2)[None, :]
     return j, (2 * quad, register // 2 * 8 + register % 2)
 
 
@@ -386,14 +387,14 @@ def _plane_block(start, PAIRS: tl.constexpr, CHANNELS: tl.constexpr):
 def _to_plane_block(values):
     PAIRS: tl.constexpr = values.shape[0]
     CHANNELS: tl.constexpr = values.shape[1]
-    parts = values.reshape(PAIRS // 16, 2, 8, CHANNELS // 8, 4, 2).permute(4, 0, 2, 3, 5, 1)
-    return parts.reshape(4, PAIRS // 2, CHANNELS // 4, 2)
+    parts = values.reshape(PAIRS // 16, 2, 8, CHANNELS // 8, 4, 2).permute(3, 5, 0, 2, 4, 1)
+    return parts.reshape(PAIRS * CHANNELS // 2, 2)
 
 
 @triton.jit
 def _from_plane_block(block):
-    PAIRS: tl.constexpr = 2 * block.shape[1]
-    parts = block.reshape(4, PAIRS // 16, 8, PADDED_HIDDEN // 8, 2, 2).permute(1, 5, 2, 3, 0, 4)
+    PAIRS: tl.constexpr = 2 * block.shape[0] // PADDED_HIDDEN
+    parts = block.reshape(PADDED_HIDDEN // 8, 2, PAIRS // 16, 8, 4, 2).permute(2, 5, 3, 0, 4, 1)
     return parts.reshape(PAIRS, PADDED_HIDDEN)
 
 

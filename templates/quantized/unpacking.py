@@ -10,21 +10,27 @@ import triton.language as tl
 
 @triton.constexpr_function
 def _unit(dtype):
-    """This type's smallest denormal times its largest power of two."""
-    return 2.0 ** (1 - dtype.fp_mantissa_width)
+    """This type's smallest denormal times its largest power of two.
+
+    In float16 it is 1 instead, since a scale over any smaller unit could overflow.
+    """
+    return 1.0 if dtype.is_fp16() else 2.0 ** (1 - dtype.fp_mantissa_width)
 
 
 @triton.jit
 def _centered(bits, zeros, SHIFT: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr):
     """Exactly `(integer - zeros) * _unit(DTYPE)`, of integers that are `SHIFT` bits up in `bits`.
 
-    There they are denormal floats, so this takes one FMA and no conversion.
+    There they are the mantissa of a denormal, or in float16 of 1024, so this takes one FMA and no
+    conversion.
     """
-    factor = tl.full((), 2.0 ** (DTYPE.exponent_bias - SHIFT), DTYPE)
+    BASE: tl.constexpr = 1024 >> SHIFT if DTYPE.is_fp16() else 0
+    EXPONENT: tl.constexpr = 0 if DTYPE.is_fp16() else DTYPE.exponent_bias
+    factor = tl.full((), 2.0 ** (EXPONENT - SHIFT), DTYPE)
     if zeros is None:
-        offset = tl.full((), -(2 ** (BITS - 1)) * _unit(DTYPE), DTYPE)
+        offset = tl.full((), -(2 ** (BITS - 1)) * _unit(DTYPE) - BASE, DTYPE)
     else:
-        offset = zeros.to(DTYPE) * -_unit(DTYPE)
+        offset = zeros.to(DTYPE) * -_unit(DTYPE) - BASE
         for _ in tl.static_range(2, len(bits.shape)):
             offset = tl.expand_dims(offset, -1)
     return tl.fma(bits.to(DTYPE, bitcast=True), factor, offset)
@@ -35,6 +41,8 @@ def _plane(words, zeros, PLANE: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.cons
     """Both halves of each word, along a new axis. They stay in one register."""
     SHIFT: tl.constexpr = PLANE * BITS % 8
     pairs = words >> (PLANE * BITS - SHIFT) & ((2**BITS - 1) * 0x10001 << SHIFT)
+    if DTYPE.is_fp16():
+        pairs |= 0x64006400  # 1024, twice
     halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
     return _centered(halves, zeros, SHIFT, BITS, DTYPE)
 
@@ -55,8 +63,17 @@ def _integer_block(words, scales, zeros, BITS: tl.constexpr, DTYPE: tl.constexpr
     # As a dot's left operand, none of this moves a value out of its register.
     block = tl.join(block, odd).reshape(ROWS, RUNS, 8, 16 // BITS).permute(0, 1, 3, 2)
     block = block.reshape(ROWS, GROUPS, RUNS * 128 // BITS // GROUPS)
-    block *= (scales * (1 / _unit(DTYPE))).to(DTYPE)[:, :, None]
+    block *= (scales.to(DTYPE) * (1 / _unit(DTYPE)))[:, :, None]
     return block.reshape(ROWS, RUNS * 128 // BITS)
+
+
+@triton.jit
+def _flat(values, ROWS: tl.constexpr, RUNS: tl.constexpr):
+    """Of `[rows, runs]`, to load them with a thread for each run.
+
+    Tritons differ in which of two strided axes they lay threads along, but agree on a single one.
+    """
+    return tl.broadcast_to(values, (ROWS, RUNS)).reshape(ROWS * RUNS)
 
 
 @triton.jit
@@ -66,9 +83,9 @@ def _column(words, zeros, SHIFT: tl.constexpr, BITS: tl.constexpr):
 
 @triton.jit
 def _integer_sums(words, zeros, planes, BITS: tl.constexpr):
-    """Each run of `[runs, rows, 4]` words times one row of the input, before the run's scale.
+    """Each run of `[rows, runs, 4]` words times one row of the input, before the run's scale.
 
-    The input comes as a tuple of its planes, each `[runs, 1, 8]` in float32.
+    The input comes as a tuple of its planes, each `[1, runs, 8]` in float32.
     """
     sums = tl.zeros(words.shape, tl.float32)
     for index in tl.static_range(16 // BITS):
@@ -101,9 +118,9 @@ def _fp8_block(octets, scales, DTYPE: tl.constexpr):
 
 @triton.jit
 def _fp8_sums(octets, planes):
-    """Each run of `[runs, rows, 16]` bytes times one row of the input, before the run's scale.
+    """Each run of `[rows, runs, 16]` bytes times one row of the input, before the run's scale.
 
-    The input comes as a tuple of its planes, each `[runs, 1, 8]` in float32.
+    The input comes as a tuple of its planes, each `[1, runs, 8]` in float32.
     """
     values = _fp8_values(octets).to(tl.float32).reshape(octets.shape[0], octets.shape[1], 2, 8)
     low, high = tl.split(values.permute(0, 1, 3, 2))

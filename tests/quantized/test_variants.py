@@ -21,7 +21,7 @@ VARIANTS = {
     ),
     "gated int8": (
         {"n": 80, "k": 96, "weights": "int8", "group_size": 32, "epilogue": "silu_mul"},
-        ["1 rows and 2 weights", "64 rows and 2 weights"],
+        ["1 rows and 2 weights", "64 rows and 2 weights", "70 rows, a large scale"],
     ),
     "FP8 blocks": (
         {"n": 200, "k": 256, "weights": "fp8", "scale_rows": 128, "fp8_activations": True}
@@ -51,6 +51,17 @@ def test_variant_verifies(entry, cases, write_kernel, assert_verifies, device):
     kernel = write_kernel("quantized_gemm", **entry)
     for case in [None] if device == "cuda" else cases:
         assert_verifies(kernel, only=case)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("scale_dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_a_large_scale_does_not_overflow(dtype, scale_dtype, load_kernel, device):
+    module = load_kernel("quantized_gemm", n=16, k=32, weights="int4", group_size=32, dtype=dtype)
+    nines = torch.full((16, 4), 0x99999999 - 2**32, dtype=torch.int32, device=device)
+    scales = torch.full((16, 1), 4096, dtype=scale_dtype, device=device)
+    for rows in (1, 20):
+        A = torch.full((rows, 32), 2**-6, dtype=dtype, device=device)
+        assert module.run(A, nines, scales).unique().tolist() == [32 * 4096 / 64]
 
 
 @pytest.mark.slow

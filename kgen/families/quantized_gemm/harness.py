@@ -34,6 +34,15 @@ def _scales(size: float) -> Values:
     return draw
 
 
+def _one_outlier(usual: Values, scale: float) -> Values:
+    def draw(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+        scales = usual(empty, generator)
+        scales[0, 0] = scale
+        return scales
+
+    return draw
+
+
 def _fp8_weights(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     return empty.normal_(0, _SPREADS["fp8"], generator=generator).clamp_(-448, 448)
 
@@ -126,7 +135,9 @@ class QuantizedHarness(ProductHarness):
             yield self.case(f"{self.layout_size} rows, {name}", many.but(values={"A": values}))
             values = _one_infinity if values is kinds.with_non_finite else values
             yield self.case(f"1 row, {name}", one.but(values={"A": values}))
-        if not p.packing.is_integer:
+        if p.packing.is_integer:
+            yield from map(self._large_scale, (1, self.layout_size))
+        else:
             every = self.recipe(2).but(values={"B": _every_fp8_value})
             yield self.case("every FP8 value", every)
         for rows in (1, *limits, 600):
@@ -137,6 +148,16 @@ class QuantizedHarness(ProductHarness):
                 yield self.case(f"{rows} rows and {len(parts)} weights", recipe.but(parts=parts))
         for rows in (1300, 2700):
             yield replace(self.sample(rows), reach=Reach.GPU)
+
+    def _large_scale(self, rows: int) -> Case:
+        """Its weights only just fit into float16, and small inputs keep their sums there too."""
+        p, recipe = self.parameters, self.recipe(rows)
+        values = {
+            "scales": _one_outlier(recipe.values["scales"], 60_000 / 2**p.packing.bits),
+            "A": kinds.normal(scale=0.004),
+            "norm_weight": kinds.normal(mean=-p.weight_offset, scale=0.004),
+        }
+        return self.case(f"{rows} rows, a large scale", recipe.but(values=values))
 
     def own_promises(self) -> Iterator[Promise]:
         """They pass results on as inputs, which takes one dtype at both ends."""
