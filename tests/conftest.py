@@ -88,9 +88,11 @@ def assert_verifies(verifier, pytestconfig):
     """All that `kgen verify --thorough` does on this machine must pass.
 
     Without --slow, portable tiles compile only for one GPU of each of the compiler's four paths.
+    A GPU's time goes to running them, since compiling for other GPUs needs none.
     """
     paths = ("sm_80", "sm_90", "sm_100", "gfx942")
     gpus = [gpu for gpu in GPUS if gpu.architecture in paths or pytestconfig.getoption("--slow")]
+    gpus = [] if HAS_GPU else gpus
 
     def check(kernel, **options):
         with mock.patch.object(planning, "GPUS", gpus):
