@@ -81,7 +81,7 @@ def open_step(
     read += sum(weight.nbytes for weight in seen.weights) - embedding.nbytes
 
     def clock() -> float:
-        session.load(cache, torch.zeros_like(tokens), positions)
+        session.load(cache, None, positions)
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         for index in range(-2, _TIMED_STEPS):  # the first two compile and capture
             if index == 0:

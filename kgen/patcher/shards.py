@@ -1,6 +1,7 @@
 """A linear layer's weights under transformers' tensor parallelism, and what joins its results."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -75,6 +76,22 @@ def summed(partial: torch.Tensor, linear: Any) -> torch.Tensor:
     return partial if linear.bias is None else partial + local(linear.bias)
 
 
-def can_be_captured(linear: Any) -> bool:
+def group(linear: Any) -> dist.ProcessGroup | None:
+    """Of the processes that share its weight, if there are several."""
+    return linear.weight.device_mesh.get_group() if ranks(linear) > 1 else None
+
+
+def can_be_captured(processes: dist.ProcessGroup | None) -> bool:
     """Of the back ends, only NCCL runs within a CUDA graph."""
-    return ranks(linear) == 1 or "nccl" in dist.get_backend(linear.weight.device_mesh.get_group())
+    return processes is None or "nccl" in dist.get_backend(processes)
+
+
+def largest(
+    values: Sequence[int], processes: dist.ProcessGroup | None, like: torch.Tensor
+) -> Sequence[int]:
+    """Each value's maximum over the ranks, so that all of them decide alike."""
+    if processes is None:
+        return values
+    found = like.new_tensor(values, dtype=torch.int64)
+    dist.all_reduce(found, dist.ReduceOp.MAX, processes)
+    return found.tolist()

@@ -2,6 +2,7 @@
 
 from support import run_ranks
 
+ON_CPUS = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 RANK = """
 import sys
 import torch, torch.distributed as dist, torch.nn.functional as F
@@ -73,5 +74,41 @@ def test_generate_runs_on_transformers_shards(tiny_model, kgen, tmp_path, monkey
         tiny_model(name, **options).save_pretrained(tmp_path / name)
         monkeypatch.chdir(tmp_path / name)
         assert kgen("init", "--model", ".", "--tp", 2).exit_code == kgen("render").exit_code == 0
-    on_cpus = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    run_ranks(lambda rank: [GENERATE, *models], tmp_path, on_cpus)
+    run_ranks(lambda rank: [GENERATE, *models], tmp_path, ON_CPUS)
+
+
+UNEVEN = """
+import datetime, os, torch, torch.distributed as dist, transformers, kgen
+from transformers.distributed import DistributedConfig
+from kgen.patcher.generation import session, steps
+
+rank, patience = int(os.environ["RANK"]), datetime.timedelta(seconds=120)
+store = dist.FileStore("store", 2)
+dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=patience)
+load, ids = transformers.AutoModelForCausalLM.from_pretrained, torch.tensor([[7, 11, 3]])
+expected = load("model").generate(ids, max_new_tokens=3)
+options = {"max_new_tokens": 9, "eos_token_id": int(expected[0, -1])}
+model = load("model", distributed_config=DistributedConfig(tp_size=2))
+patch = kgen.patch(model, strict=True)
+
+class Streamer:
+    put = end = lambda *arguments: None
+
+released, release = [], session.Session.release
+session.Session.release = lambda self: released.append(release(self))
+steps._KEPT_SHARE, steps._SPARE_SHARE = 100, 1e-6
+# Left to itself, the first rank would have no room for the step past the end, or wait before it.
+for room, streamer in ((2, None), (8, Streamer())):
+    steps._FEWEST_STEPS = 8 if rank else room
+    got = model.generate(ids, **options, streamer=None if rank else streamer)
+    assert torch.equal(got, expected)
+    dist.all_gather_object(calls := [None, None], patch.calls)
+    assert calls[0] == calls[1], calls
+assert len(released) == 2  # no graph stays, since it would keep the group from ending
+dist.destroy_process_group()
+"""
+
+
+def test_ranks_that_differ_issue_the_same_collectives(tiny_model, tmp_path):
+    tiny_model(num_hidden_layers=1).save_pretrained(tmp_path / "model")
+    run_ranks(lambda rank: [UNEVEN], tmp_path, ON_CPUS)

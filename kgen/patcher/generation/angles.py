@@ -25,7 +25,7 @@ class Angles:
 
     def fill(self, seen: Inspected, positions: torch.Tensor, most: int) -> int:
         """From each row's next position, as `[..., batch, 1]`. Returns for how many steps."""
-        rotary, steps = seen.backbone.rotary_emb, min(most, STEPS)
+        rotary, steps = seen.backbone.rotary_emb, min(max(most, 1), STEPS)
         for kind in self._tables.keys() - {None}:
             steps = min(steps, _steps_alike(rotary, kind, positions))
         positions = positions + torch.arange(steps, device=positions.device)
@@ -37,6 +37,13 @@ class Angles:
             scales = self._decoder.query_scales(seen, positions)
             table[:, :steps] = scales[:, 0, :, 0].to(seen.norm_weight.dtype)
         return steps
+
+
+def has_state(seen: Inspected) -> bool:
+    """Whether the model's module remembers the positions that it was asked for."""
+    rope_type = seen.backbone.rotary_emb.rope_type
+    names = rope_type.values() if isinstance(rope_type, dict) else [rope_type]
+    return any(name == "longrope" or "dynamic" in name for name in names)
 
 
 def _steps_alike(rotary: Any, kind: str | None, positions: torch.Tensor) -> int:

@@ -1,13 +1,20 @@
 """Moves keys and values between transformers' cache and ones that a CUDA graph can keep using."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from .. import guard
+from .padding import Padding
 
 Pair = tuple[torch.Tensor, torch.Tensor]  # keys and values, [batch, heads, slots, head_dim]
+_NAMES = ("keys", "values")
+
+
+def is_passed_in(cache: Any) -> bool:
+    return getattr(cache, "_is_user_defined", False)
 
 
 def objection(cache: Any, windows: Sequence[int], like: torch.Tensor) -> str | None:
@@ -41,24 +48,63 @@ def slots(cache: Any, capacity: int) -> list[int]:
     return [min(getattr(layer, "sliding_window", capacity), capacity) for layer in cache.layers]
 
 
-def take(layer: Any, length: int, rings: Pair, nothing: torch.Tensor) -> None:
-    """Move a layer's tokens to where token t is in slot t % slots, and free their old memory."""
-    for tensor, ring in zip((layer.keys, layer.values), rings, strict=True):
+def take(layer: Any, length: int, rings: Pair, padding: Padding | None) -> None:
+    """Copy a layer's tokens to where token t is in slot t % slots."""
+    for name, ring in zip(_NAMES, rings, strict=True):
+        tensor = getattr(layer, name)
+        if padding is not None:
+            wraps = getattr(layer, "sliding_window", None) == ring.shape[2]
+            tensor = padding.to_front((layer, name), tensor, wraps)
         pieces = _pieces(ring, length, tensor.shape[2])
         sources = tensor.split([piece.shape[2] for piece in pieces], 2) if pieces[1:] else [tensor]
         for piece, source in zip(pieces, sources, strict=True):
             piece.copy_(source)
-    layer.keys = layer.values = nothing
 
 
-def give_back(layer: Any, length: int, rings: Pair) -> None:
-    """Leave the layer as transformers would have after `length` tokens."""
-    held = length
+def give_back(
+    layer: Any, length: int, rings: Pair, padding: Padding | None, in_place: bool = False
+) -> None:
+    """Leave the layer as transformers would have after `length` tokens.
+
+    `in_place` needs no free memory on the GPU: it goes through the host, and gives `rings` away.
+    """
+    is_sliding, tensors = hasattr(layer, "sliding_window"), []
+    held = min(length, layer.sliding_window - 1) if is_sliding else length
+    for name, ring in zip(_NAMES, rings, strict=True):
+        tensor = torch.cat(_pieces(ring.cpu() if in_place else ring, length, held), 2)
+        if padding is not None:
+            padding.put_back((layer, name), tensor, length)
+        if in_place:
+            tensor = ring.flatten()[: tensor.numel()].view(tensor.shape).copy_(tensor)
+        tensors.append(tensor)
     if not layer.is_initialized:
         layer.lazy_initialization(*rings)
-    if hasattr(layer, "sliding_window"):
-        held, layer.cumulative_length = min(length, layer.sliding_window - 1), length
-    layer.keys, layer.values = (torch.cat(_pieces(ring, length, held), 2) for ring in rings)
+    if is_sliding:
+        layer.cumulative_length = length
+    layer.keys, layer.values = tensors
+
+
+@contextlib.contextmanager
+def rolled_back_on_failure(cache: Any) -> Iterator[None]:
+    """For a forward, which may fail when only some layers have its tokens."""
+    if not is_passed_in(cache):
+        yield
+        return
+    # A layer that only grows can be cut back. To keep its old tensors would double the cache.
+    saved = [
+        (not layer.is_sliding and layer.get_seq_length()) or dict(vars(layer))
+        for layer in cache.layers
+    ]
+    try:
+        yield
+    except BaseException:
+        del cache.layers[len(saved) :]
+        for layer, state in zip(cache.layers, saved, strict=True):
+            if isinstance(state, dict):
+                vars(layer).update(state)
+            else:
+                layer.keys, layer.values = layer.keys[:, :, :state], layer.values[:, :, :state]
+        raise
 
 
 def _pieces(ring: torch.Tensor, length: int, count: int) -> list[torch.Tensor]:

@@ -7,6 +7,7 @@ import torch
 
 from ..kernels import Found
 from ..report import Patch
+from .callbacks import stock_name
 from .graphs import CAPTURE_LOCK
 
 # In the order in which both transformers and the kernel apply them, each with its setting.
@@ -16,12 +17,7 @@ _FILTERS = {
     "TopPLogitsWarper": "top_p",
     "MinPLogitsWarper": "min_p",
 }
-
-
-def stock_name(value: object) -> str | None:
-    """The name of its class, if that is transformers' own."""
-    kind = type(value)
-    return kind.__name__ if kind.__module__.startswith("transformers.generation.") else None
+_MINIMUM_LENGTHS = ("MinLengthLogitsProcessor", "MinNewTokensLengthLogitsProcessor")
 
 
 class Chooser:
@@ -35,34 +31,45 @@ class Chooser:
             () if returns and config.output_logits else None
         )
         self._processors, self._filters = type(processors)(processors), dict[str, Any]()
-        self._bans: list[tuple[int, list[int]]] = []  # until a length, these tokens
+        self._bans: list[tuple[Any, list[int]]] = []  # minimum lengths, and the tokens they ban
         if self.scores is None:
             self._take_over_filters()
-        if self.scores is None and self.logits is None and all(map(_shortest, self._processors)):
-            self._bans = [
-                (_shortest(p), p.eos_token_id.flatten().tolist()) for p in self._processors
-            ]
+        bans_only = all(stock_name(each) in _MINIMUM_LENGTHS for each in self._processors)
+        if self.scores is None and self.logits is None and bans_only:
+            self._bans = [(p, p.eos_token_id.flatten().tolist()) for p in self._processors]
             self._processors.clear()
         self._banned: dict[int, torch.Tensor] = {}
 
     def choose(self, input_ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         """It may write into `logits`."""
         if self._processors or self.scores is not None or self.logits is not None:
-            logits = logits.to(torch.float32, copy=True)
+            shape, logits = logits.shape, logits.to(torch.float32, copy=True)
             self.logits = None if self.logits is None else (*self.logits, logits)
             logits = self._processors(input_ids, logits)
             self.scores = None if self.scores is None else (*self.scores, logits)
-            logits = logits.float()
+            if logits.shape != shape or logits.dtype != torch.float32:
+                return self._choose_in_torch(input_ids, logits)
         self._ban(logits, input_ids.shape[1])
 
         self._patch.count_call(self._kernel.name)
         if self._samples:
             with CAPTURE_LOCK:  # as torch.multinomial draws it
                 noise = logits.new_empty(logits.shape, dtype=torch.float32).exponential_()
-            tokens: torch.Tensor = self._kernel.run(logits, noise, **self._filters)
+            # A callback may have changed one since the last step.
+            settings = {name: getattr(each, name) for name, each in self._filters.items()}
+            tokens: torch.Tensor = self._kernel.run(logits, noise, **settings)
         else:
             tokens = self._kernel.module.greedy(logits)  # type: ignore[union-attr]
         return tokens
+
+    def _choose_in_torch(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        """From scores that a processor has given another size or dtype than the kernel takes."""
+        if not self._samples:
+            return scores.argmax(-1)
+        for each in reversed(self._filters.values()):
+            scores = each(input_ids, scores)
+        with CAPTURE_LOCK:
+            return torch.multinomial(scores.softmax(-1), 1).squeeze(1)
 
     def _take_over_filters(self) -> None:
         for name, setting in reversed(_FILTERS.items()) if self._samples else ():
@@ -73,11 +80,11 @@ class Chooser:
                 and keeps_one
                 and getattr(last, "filter_value", -math.inf) == -math.inf
             ):
-                self._filters[setting] = getattr(self._processors.pop(), setting)
+                self._filters[setting] = self._processors.pop()
 
     def _ban(self, logits: torch.Tensor, length: int) -> None:
         """A minimum length takes one small launch here, and a dozen over whole rows otherwise."""
-        if tokens := sorted({t for until, ends in self._bans if length < until for t in ends}):
+        if tokens := sorted({t for p, ends in self._bans if length < _shortest(p) for t in ends}):
             if len(tokens) not in self._banned:
                 real = [token for token in tokens if 0 <= token < logits.shape[1]]
                 self._banned[len(tokens)] = torch.tensor(real, dtype=torch.int64).to(logits.device)
@@ -85,7 +92,7 @@ class Chooser:
 
 
 def _shortest(processor: Any) -> int:
-    """The length before which it bans EOS, if that is all that it does. Otherwise 0."""
-    if stock_name(processor) == "MinNewTokensLengthLogitsProcessor":
+    """The length before which it bans EOS."""
+    if hasattr(processor, "min_new_tokens"):
         return int(processor.prompt_length_to_skip + processor.min_new_tokens)
-    return int(processor.min_length) if stock_name(processor) == "MinLengthLogitsProcessor" else 0
+    return int(processor.min_length)

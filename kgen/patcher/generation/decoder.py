@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from .. import guard, linears, shards
 from ..anatomy import Parts
@@ -13,9 +14,10 @@ from ..architectures import ARCHITECTURES, MULTIMODAL, Architecture, identify
 from ..block import Block
 from ..guard import UnsupportedError
 from ..kernels import Kernels, KernelSet, Launch
+from . import mixed_precision, stock
 
-# They all compute the same attention.
-_IMPLEMENTATIONS = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
+# Gradient checkpointing leaves this hook on the embedding. It does nothing without gradients.
+_IDLE_HOOKS = ("make_inputs_require_grads",)
 
 
 class Attention(NamedTuple):
@@ -41,6 +43,16 @@ class Inspected(NamedTuple):
     def norm_weight(self) -> torch.Tensor:
         return self.weights[0]
 
+    @property
+    def group(self) -> Any:
+        """Of the processes that share its weights, if there are several."""
+        return shards.group(self.layers[0].attention.closing)
+
+    @property
+    def has_flash_window(self) -> bool:
+        is_flash = self.backbone.config._attn_implementation.startswith("flash")
+        return is_flash and any(each.window for each in self.attentions)
+
     def angles(self, kind: str, positions: torch.Tensor) -> list[torch.Tensor]:
         """The cosines and sines of one kind of layer. transformers has each twice."""
         found = self.backbone.rotary_emb(self.norm_weight, positions, *[kind] * bool(kind))
@@ -55,14 +67,14 @@ class Decoder:
     """It holds no module, so copies of a model can share it."""
 
     def __init__(self, model: Any, kernels: Kernels) -> None:
-        self.architecture, self._path = _recognize(model)
-        self.is_text_only = self._path == "model"
+        self.architecture, self.path = recognize(model)
+        self.is_text_only = self.path == "model"
         backbone, head = self.backbone(model), model.lm_head
         layers = backbone.layers
         if not layers or any(identify(m) != (self.architecture, "DecoderLayer") for m in layers):
             raise UnsupportedError("its layers are not its architecture's own")
         self._blocks = [Block(layer, self.architecture, kernels) for layer in layers]
-        self.sizes = self._blocks[0].sizes
+        self.sizes, self.modeling = self._blocks[0].sizes, self._blocks[0].modeling
         # Dense layers may lie among sparse ones, and each may have its weights packed its own way.
         varying: dict[str, Any] = {"intermediate": 0, "experts": None, "packed": {}}
         if any(replace(b.sizes, **varying) != replace(self.sizes, **varying) for b in self._blocks):
@@ -74,17 +86,22 @@ class Decoder:
             or head.bias is not None
         ):
             raise UnsupportedError("its last norm or its head is not its architecture's own")
+        embedding = backbone.embed_tokens
+        if identify(backbone.rotary_emb) != (self.architecture, "RotaryEmbedding") or not (
+            type(embedding) is nn.Embedding or identify(embedding)[0] == self.architecture
+        ):
+            raise UnsupportedError("its embeddings are not its architecture's own")
 
         # The embedding and the angles come from their own modules, but not at every step.
-        paths = ["", "model", self._path, "lm_head", f"{self._path}.norm"]
+        paths = ["", "model", self.path, "lm_head", f"{self.path}.norm"]
         guard.require_stock(*map(model.get_submodule, paths))
-        paths += [f"{self._path}.{name}" for name in ("embed_tokens", "rotary_emb")]
-        paths += [f"{self._path}.layers.{index}" for index in range(len(layers))]
+        paths += [f"{self.path}.{name}" for name in ("embed_tokens", "rotary_emb")]
+        paths += [f"{self.path}.layers.{index}" for index in range(len(layers))]
         settings: dict[str, Sequence[str]] = dict.fromkeys(paths, ())
-        settings[f"{self._path}.norm"] = (self.architecture.eps_name,)
+        settings[f"{self.path}.norm"] = (self.architecture.eps_name,)
         settings["lm_head"] = linears.settings(head)
-        self._wrappers = shards.WRAPPERS if self.sizes.ranks > 1 else ()
-        self._watch: guard.Watch = guard.Watch(model, settings, self._wrappers)
+        wrappers = shards.WRAPPERS if self.sizes.ranks > 1 else ()
+        self._watch: guard.Watch = guard.Watch(model, settings, (*wrappers, *_IDLE_HOOKS))
         if shards.ranks(head) > 1:
             shards.require_style(head, self.sizes.ranks, by_columns=True, is_whole=True)
 
@@ -97,24 +114,31 @@ class Decoder:
         self.kernels = KernelSet(kernels, entries, self._blocks[0].kernels.dtype)
 
     def backbone(self, model: Any) -> Any:
-        return model.get_submodule(self._path)
+        return model.get_submodule(self.path)
 
     def inspect(self, model: Any) -> Inspected | str:
         """Or why the step would not give what the model's forward gives now."""
-        if reason := self._watch.change(model) or guard.watchers(model):
+        if reason := self._watch.change(model) or stock.loop_mismatch(model):
             return reason
         backbone = self.backbone(model)
         config, layers, norm = backbone.config, backbone.layers, backbone.norm.weight
+        if reason := mixed_precision.watchers(model, norm):
+            return reason
         if not len(layers) == config.num_hidden_layers == len(self._blocks):
             return "layers were added or removed"
-        if [layer.self_attn.layer_idx for layer in layers] != list(range(len(layers))):
+        attentions = [layer._modules["self_attn"] for layer in layers]
+        if [attention.layer_idx for attention in attentions] != list(range(len(layers))):
             return "its layers were reordered"
-        if config._attn_implementation not in _IMPLEMENTATIONS:
-            return f"its attention is {config._attn_implementation}"
-        if getattr(config, "use_bidirectional_attention", False) or not getattr(
-            config, "is_causal", True
+        if reason := stock.attention_mismatch(self.modeling, config._attn_implementation):
+            return reason
+        if getattr(config, "use_bidirectional_attention", False) or not all(
+            getattr(each, "is_causal", True) for each in (config, *attentions)
         ):
             return "its attention is not causal"
+        if backbone.embed_tokens.max_norm is not None:
+            return "its embedding changes its own weights"
+        if any(map(_drops_cache, layers)):
+            return "gradient checkpointing drops its cache in training mode"
         ends, packed = [shards.local(backbone.embed_tokens.weight)], list[torch.Tensor]()
         head = linears.operands([model.lm_head], ends, packed)
         if reason := guard.tensors(norm, *ends, *packed):
@@ -128,10 +152,10 @@ class Decoder:
             found.append(parts)
             weights += parts.tensors + parts.packed
         return Inspected(
-            model, backbone, found, head, weights, self._attentions(model), self._multipliers(model)
+            model, backbone, found, head, weights, self.attentions(model), self.multipliers(model)
         )
 
-    def _attentions(self, model: Any) -> list[Attention]:
+    def attentions(self, model: Any) -> list[Attention]:
         architecture, backbone = self.architecture, self.backbone(model)
         config, found = backbone.config, []
         kinds = config.layer_types if architecture.windows == "layer_types" else None
@@ -149,7 +173,7 @@ class Decoder:
             found.append(attention)
         return found
 
-    def _multipliers(self, model: Any) -> tuple[float, float, float | None]:
+    def multipliers(self, model: Any) -> tuple[float, float, float | None]:
         if self.architecture.multipliers:
             return self.backbone(model).embedding_multiplier, model.config.logits_scaling, None
         caps = self.architecture.gemma_style and self.is_text_only
@@ -175,14 +199,24 @@ class Decoder:
         if shards.ranks(head) > 1:
             logits = shards.gathered(logits, [head])
         logits = logits if divisor == 1 else logits / divisor
-        return logits if cap is None else torch.tanh(logits / cap) * cap
+        return capped(logits, cap)
+
+
+def capped(logits: torch.Tensor, cap: float | None) -> torch.Tensor:
+    return logits if cap is None else torch.tanh(logits / cap) * cap
+
+
+def _drops_cache(layer: Any) -> bool:
+    """Older releases checkpoint in `__call__`, also without gradients."""
+    checkpoints = layer.training and layer.gradient_checkpointing
+    return bool(checkpoints and type(layer).__call__ is not nn.Module.__call__)
 
 
 def _launch_of_kind(launch: Launch, kind: int, role: str, /, *arguments: Any) -> torch.Tensor:
     return launch(f"{kind}: {role}", *arguments)
 
 
-def _recognize(model: Any) -> tuple[Architecture, str]:
+def recognize(model: Any) -> tuple[Architecture, str]:
     """Its architecture, and the path of the module that has its layers."""
     architecture, role = identify(model)
     path, kind = "model", type(model)

@@ -9,12 +9,13 @@ import torch
 
 from .. import guard
 from ..attending import CACHE_NAMES
-from ..kernels import Kernels
+from ..kernels import Found, Kernels
 from ..report import Patch
 from ..swap import Forward
-from . import loop
+from . import callbacks, loop, stock
+from .binding import Binding
 from .choice import Chooser
-from .decoder import Decoder
+from .decoder import Decoder, Inspected, recognize
 from .steps import Idle, Steps
 
 _MODES = ("greedy_search", "sample")
@@ -49,13 +50,13 @@ def install(patch: Patch, name: str, model: Any, kernels: Kernels) -> None:
         patch.left[name] = "it has been replaced already"
         return
     try:
-        decoder = Decoder(model, kernels)
+        recognize(model)
     except guard.UnsupportedError as reason:
         patch.left[name] = str(reason)
         Forward(patch, model, partial(_original, str(reason)), "generate").install()
     else:
-        patch.swapped[name] = decoder.kernels.names
-        Forward(patch, model, Generate(decoder), "generate").install()
+        generate = Generate(Binding(patch, name, model, kernels))
+        Forward(patch, model, generate, "generate").install()
         Forward(patch, model, _mode_keywords, "_extract_generation_mode_kwargs").install()
 
 
@@ -71,8 +72,8 @@ def _mode_keywords(patch: Patch, model: Any, /, method: Any, *others: Any) -> An
 
 
 class Generate:
-    def __init__(self, decoder: Decoder) -> None:
-        self._decoder, self._idle = decoder, list[Idle]()
+    def __init__(self, binding: Binding) -> None:
+        self._binding, self._idle = binding, list[Idle]()
 
     def __call__(self, patch: Patch, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if reason := guard.context() or _unusual_mode(model, arguments, keywords):
@@ -84,18 +85,17 @@ class Generate:
         keywords = dict(given)
         processors, criteria = keywords.pop("logits_processor"), keywords.pop("stopping_criteria")
         config, streamer = keywords.pop("generation_config"), keywords.pop("streamer", None)
-        like = self._decoder.backbone(model).norm.weight
-        seen = _unusual_call(input_ids, config, keywords, like) or self._decoder.inspect(model)
-        kernels = seen if isinstance(seen, str) else self._decoder.kernels.found(like.dtype)
-        if isinstance(seen, str) or isinstance(kernels, str):
-            patch.count_fallback(model, str(kernels))
+        served = self._serve(patch, model, input_ids, config, keywords)
+        if isinstance(served, str):
+            patch.count_fallback(model, served)
             return type(model)._sample(model, input_ids, **given)
 
-        steps = Steps(
-            patch, self._decoder, self._idle, seen, keywords, criteria.max_length or 2**30
-        )
-        chooser = Chooser(patch, kernels["sampling"], processors, config)
-        with torch.cuda.device(like.get_device()):
+        decoder, seen, sampling = served
+        max_length = criteria.max_length or 2**30
+        custom = callbacks.find_custom(processors, criteria, streamer)
+        chooser = Chooser(patch, sampling, processors, config)
+        with torch.cuda.device(input_ids.get_device()):
+            steps = Steps(patch, decoder, self._idle, seen, keywords, max_length, custom)
             sequences = loop.run(steps, chooser, input_ids, criteria, config, streamer)
         if not config.return_dict_in_generate:
             return sequences
@@ -107,6 +107,18 @@ class Generate:
             **steps.cache,
         }
         return GenerateDecoderOnlyOutput(sequences=sequences, **outputs)  # type: ignore[arg-type]
+
+    def _serve(
+        self, patch: Patch, model: Any, input_ids: torch.Tensor, config: Any, keywords: Any
+    ) -> tuple[Decoder, Inspected, Found] | str:
+        """What the loop needs, with its sampling kernel last. Or why it cannot serve this call."""
+        found = _unusual_call(input_ids, config, keywords) or self._binding.inspect(patch, model)
+        if isinstance(found, str):
+            return found
+        decoder, seen = found
+        like = seen.norm_weight
+        kernels = guard.tensors(like, input_ids) or decoder.kernels.found(like.dtype)
+        return kernels if isinstance(kernels, str) else (decoder, seen, kernels["sampling"])
 
 
 def _unusual_mode(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> str | None:
@@ -126,9 +138,7 @@ def _unusual_mode(model: Any, arguments: tuple[Any, ...], keywords: dict[str, An
     return None if mode in _MODES else f"it is a {mode.replace('_', ' ')}"
 
 
-def _unusual_call(
-    input_ids: torch.Tensor, config: Any, keywords: dict[str, Any], like: torch.Tensor
-) -> str | None:
+def _unusual_call(input_ids: torch.Tensor, config: Any, keywords: dict[str, Any]) -> str | None:
     """It takes out of `keywords` what is not meant for the model."""
     keywords.pop("tokenizer", None)
     if keywords.pop("synced_gpus", False) or config.is_assistant:
@@ -139,8 +149,7 @@ def _unusual_call(
     if unknown := set(given) - _KNOWN_KEYWORDS:
         return f"it passes {', '.join(sorted(unknown))} to the model"
     cache: Any = next((keywords[name] for name in CACHE_NAMES if name in keywords), None)
-    if not keywords.get("use_cache") or type(cache).__name__ != "DynamicCache" or cache.offloading:
-        return "it does not use a DynamicCache on the model's device"
-    if keywords.get("position_ids") is None or len(input_ids) == 0:
-        return "it has no positions"
-    return guard.tensors(like, input_ids)
+    if reason := stock.cache_mismatch(cache if keywords.get("use_cache") else None):
+        return reason
+    has_positions = keywords.get("position_ids") is not None and len(input_ids) > 0
+    return None if has_positions else "it has no positions"

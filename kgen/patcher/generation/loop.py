@@ -1,7 +1,7 @@
 """The loop over tokens. The GPU starts each step before the host has seen the token that it takes.
 
-That one step is all that runs ahead, and only the cache can tell. So processors, criteria and
-streamers are called just as transformers calls them.
+That one step is all that runs ahead. It starts after the criteria and ends before the processors,
+as in transformers, so only a streamer could tell. It waits for any that is not transformers' own.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from .choice import Chooser, stock_name
+from .callbacks import stock_name
+from .choice import Chooser
 from .steps import Steps
 
 _NEED_ONLY_THE_LAST_TOKEN = ("MaxLengthCriteria", "EosTokenCriteria")
@@ -23,15 +24,13 @@ def run(
     config: Any,
     streamer: Any,
 ) -> torch.Tensor:
-    on_host = type(criteria)(c for c in criteria if stock_name(c) in _NEED_ONLY_THE_LAST_TOKEN)
-    on_device = type(criteria)(
-        c for c in criteria if stock_name(c) not in _NEED_ONLY_THE_LAST_TOKEN
-    )
+    on_host, on_device = type(criteria)(), type(criteria)()
+    for criterion in criteria:  # a custom one may change the tokens that the next one sees
+        is_simple = stock_name(criterion) in _NEED_ONLY_THE_LAST_TOKEN
+        (on_host if is_simple and not steps.custom.criterion else on_device).append(criterion)
     pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
     finished, padded = torch.zeros(len(input_ids), dtype=torch.bool, device="cpu"), None
-    (cache,) = steps.cache.values()
-    needs_cache = config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
-    stream, is_ahead = torch.cuda.Stream(input_ids.device) if input_ids.is_cuda else None, False
+    stream, ahead = torch.cuda.Stream(input_ids.device) if input_ids.is_cuda else None, None
 
     try:
         logits = steps.first(input_ids, config)
@@ -42,24 +41,23 @@ def run(
             input_ids = torch.cat([input_ids, tokens[:, None]], dim=1)
             verdicts = [on_device(input_ids, chooser.scores)] if on_device else []
             read = _reader(stream, [tokens, *verdicts])
-            if steps.can_be_undone(input_ids):
-                logits, is_ahead = steps.next(input_ids, tokens), True
+            ahead = steps.ahead(input_ids)
 
             seen, *verdicts = read()
             if -1 in seen.tolist():
                 raise RuntimeError("cannot draw a token from logits that are NaN or infinite")
-            if streamer is not None:
-                streamer.put(seen)
             ended = on_host(seen[:, None].expand(input_ids.shape), None)
             ended |= verdicts[0] if verdicts else False
+            if streamer is not None:
+                streamer.put(seen)
             if (ended & ~finished).any():
                 finished |= ended
                 if finished.all():
                     break
                 padded = finished.to(input_ids.device, copy=True) if pads else None
-            logits, is_ahead = logits if is_ahead else steps.next(input_ids, tokens), False
+            logits, ahead = steps.next(input_ids) if ahead is None else ahead, None
     finally:
-        steps.close(needs_cache, undone=is_ahead)
+        steps.finish(config.return_dict_in_generate, undone=ahead is not None)
     if streamer is not None:
         streamer.end()
     return input_ids

@@ -25,21 +25,22 @@ def can_read(decoder: Decoder, seen: Inspected, tokens: int) -> bool:
 
 
 def padded_length(batch: int, tokens: int) -> int | None:
-    """Of the graph that serves this prompt, if one does. No token sees the padding after it."""
+    """Of the graph that serves this prompt, if one does."""
     padded = -(-tokens // _ROUND_TOKENS) * _ROUND_TOKENS
     return padded if batch * padded <= _MOST_CAPTURED else None
 
 
 class Reader:
-    """For prompts of up to one length."""
+    """For prompts of up to one length. Only with a pool may they be shorter."""
 
     def __init__(
         self, decoder: Decoder, seen: Inspected, shape: tuple[int, int], pool: Pool | None
     ) -> None:
         like = seen.norm_weight
-        self._decoder, self._graph = decoder, Graph(decoder.kernels, like, pool)
+        self._decoder, self.graph = decoder, Graph(decoder.kernels, like, pool)
         self._ids = like.new_zeros(shape, dtype=torch.int64)
         self._last = like.new_zeros(1, dtype=torch.int64)
+        self._places = None if pool is None else torch.arange(shape[1], device=like.device)
         table = (2, *shape, decoder.sizes.rotary_dim // 2)
         kinds = {each.rope for each in seen.attentions if each.rope is not None}
         self._angles = {kind: like.new_zeros(table, dtype=torch.float32) for kind in kinds}
@@ -54,19 +55,22 @@ class Reader:
     ) -> torch.Tensor:
         """The logits after each row."""
         tokens = input_ids.shape[1]
-        self._ids[:, :tokens] = input_ids
+        self._ids.zero_()[:, :tokens] = input_ids
         self._last.fill_(tokens - 1)
         for kind, tables in self._angles.items():
-            for table, values in zip(tables, seen.angles(kind, position_ids), strict=True):
+            for table, values in zip(tables.zero_(), seen.angles(kind, position_ids), strict=True):
                 table[:, :tokens] = values
-        return self._graph.run(partial(self._run, seen, rings), calls)
+        return self.graph.run(partial(self._run, seen, rings), calls)
 
     def _run(self, seen: Inspected, rings: Sequence[Pair], launch: Launch) -> torch.Tensor:
         angles = {kind: tables.unbind() for kind, tables in self._angles.items()}
+        is_padding = None if self._places is None else (self._places > self._last)[:, None, None]
 
         def attend(index: int, parts: Parts, attention: Attention, qkv: torch.Tensor) -> Any:
             sizes, (heads, kv_heads) = self._decoder.sizes, self._decoder.sizes.local_heads
             qkv = qkv.view(*self._ids.shape, -1, sizes.head_dim)
+            if is_padding is not None:  # attention gives it a weight of 0, but 0 * inf is NaN
+                qkv.masked_fill_(is_padding, 0)
             q, k, v = qkv.split_with_sizes((heads, kv_heads, kv_heads), 2)
             if attention.rope is not None:
                 q, k = launch("rope", q, k, *angles[attention.rope], *parts.head_norms)

@@ -4,11 +4,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import guard, shards
 from ..attending import CACHE_NAMES
 from ..report import Patch
-from . import caches, prompt
+from . import caches, graphs, prompt, stock
+from .callbacks import Custom
 from .decoder import Decoder, Inspected
 from .graphs import Pool
+from .padding import Padding
 from .session import Session
 
 _PLAIN_KEYWORDS = {*CACHE_NAMES, "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
@@ -33,6 +36,7 @@ class Steps:
         seen: Inspected,
         keywords: dict[str, Any],
         max_length: int,
+        custom: Custom,
     ) -> None:
         """`keywords` are transformers' for the model. `idle` is shared by all calls."""
         self._patch, self._decoder, self._idle = patch, decoder, idle
@@ -41,8 +45,12 @@ class Steps:
         self._session: Session | None = None
         self._is_declined = False
         self._loaded_length = 0
+        self._storages: list[torch.UntypedStorage] = []
         # A tied head is the embedding, and counts once.
         self._weight_bytes = sum({w.data_ptr(): w.nbytes for w in seen.weights}.values())
+        # Often only one rank has a streamer, but all must issue the same collectives.
+        self.custom = Custom(*map(bool, shards.largest(custom, seen.group, seen.norm_weight)))
+        self._has_callbacks, self._owes_cache = any(self.custom), caches.is_passed_in(self._cache)
         config = seen.model.config if decoder.architecture.restarts_cache else None
         self._restart = getattr(config, "original_max_position_embeddings", -1) + 1
 
@@ -53,45 +61,86 @@ class Steps:
 
     def first(self, input_ids: torch.Tensor, config: Any) -> torch.Tensor:
         if config.prefill_chunk_size is not None or not self._is_plain(input_ids):
-            return self._logits_of(self._model._prefill(input_ids, config, self._keywords))
-        position_ids, length = self._keywords["position_ids"], input_ids.shape[1]
+            with caches.rolled_back_on_failure(self._cache):
+                return self._logits_of(self._model._prefill(input_ids, config, self._keywords))
+        position_ids, (batch, length) = self._keywords["position_ids"], input_ids.shape
         self._advance({}, 1)
-        session = self._open(
-            length, self._max_length - length - 1, input_ids.new_zeros(len(input_ids))
-        )
-        return session.read(self._seen, input_ids, position_ids, self._patch.calls)
+        session = self._open(batch, length, self._max_length - length - 1, padding=None)
+        logits = session.read(self._seen, input_ids, position_ids, self._patch.calls)
+        return self._for_callbacks(logits)
 
-    def can_be_undone(self, input_ids: torch.Tensor) -> bool:
-        """Whether `next` may run before it is known that its logits are needed."""
-        session, length = self._session, input_ids.shape[1]
-        has_room = session is not None and session.length < session.capacity
-        return has_room and self._restart != length < self._max_length
+    def ahead(self, input_ids: torch.Tensor) -> torch.Tensor | None:
+        """`next`, if that can run before it is known that its logits are needed."""
+        if self.custom.streamer or self._session is None or not self._session.can_undo_step:
+            return None
+        return self._continued(input_ids)
 
-    def next(self, input_ids: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        """`tokens` are the last of `input_ids`."""
-        steps_left = self._max_length - input_ids.shape[1]
-        if not self.can_be_undone(input_ids):
-            self.close(is_needed=True)
-            if not self._is_declined and input_ids.shape[1] != self._restart:
-                self._take_over(len(input_ids), steps_left)
+    def next(self, input_ids: torch.Tensor) -> torch.Tensor:
+        if (logits := self._continued(input_ids)) is not None:
+            return logits
+        self._hand_back()
+        if not self._is_declined and input_ids.shape[1] != self._restart:
+            self._take_over(len(input_ids), self._max_length - input_ids.shape[1])
         if self._session is not None:
-            return self._session.step(self._seen, tokens, steps_left, self._patch.calls)
+            return self._for_callbacks(self._step(self._session, input_ids))
         prepare = self._model.prepare_inputs_for_generation
         inputs = prepare(input_ids, next_sequence_length=1, **self._keywords)
-        return self._logits_of(self._model(**inputs, return_dict=True))
+        with caches.rolled_back_on_failure(self._cache):
+            return self._logits_of(self._model(**inputs, return_dict=True))
 
-    def close(self, is_needed: bool, undone: int = 0) -> None:
+    def finish(self, returns_cache: bool, undone: int) -> None:
+        """The last `undone` steps do not count."""
+        self._close(returns_cache or self._owes_cache, undone)
+
+    def _continued(self, input_ids: torch.Tensor) -> torch.Tensor | None:
+        """The logits from the open session, if it serves one more step."""
+        session, length = self._session, input_ids.shape[1]
+        has_room = session is not None and session.length < session.capacity
+        if not (session and has_room and self._restart != length < self._max_length):
+            return None
+        logits = self._step(session, input_ids)
+        # Only now, so that the GPU works while the host looks for what a callback has changed.
+        if self._has_callbacks and self._key(self._inspect(), len(input_ids)) != session.key:
+            self._hand_back(undone=1)
+            return None
+        return logits
+
+    def _step(self, session: Session, input_ids: torch.Tensor) -> torch.Tensor:
+        # A callback may change the rotary embedding, so its values cannot be computed ahead.
+        foreseen = 1 if self._has_callbacks else self._max_length - input_ids.shape[1]
+        return session.step(self._seen, input_ids.select(1, -1), foreseen, self._patch.calls)
+
+    def _for_callbacks(self, logits: torch.Tensor) -> torch.Tensor:
+        """They can reach a cache that was passed in, so it has its tokens between the steps."""
+        if self._has_callbacks and self._owes_cache:
+            logits = logits.clone()  # another call may take the session
+            self._hand_back()
+        return logits
+
+    def _hand_back(self, undone: int = 0) -> None:
+        """End the session, and leave all as the model's forward needs it for the next token."""
+        if self._session is not None:
+            steps = self._session.length - undone - self._loaded_length
+            self._close(is_needed=True, undone=undone)
+            self._advance({}, steps)
+
+    def _close(self, is_needed: bool, undone: int) -> None:
         """End the session. If the cache `is_needed`, it gets all but the last `undone` steps."""
         session, self._session = self._session, None
         if session is None:
             return
-        length, keep = session.length - undone, session.nbytes <= self._weight_bytes * _KEPT_SHARE
-        if is_needed:
-            session.unload(self._cache, length, keep)
-            self._advance({}, length - self._loaded_length)
-        if self._seen.norm_weight.is_cuda:  # the next call may be on another stream
-            torch.cuda.current_stream().synchronize()
-        self._idle[:] = [Idle(session if keep else None, session.pool)]
+        length, is_kept = session.length - undone, False
+        # NCCL cannot destroy a process group while a graph holds its collectives.
+        may_stay = self._seen.group is None and session.nbytes <= self._weight_bytes * _KEPT_SHARE
+        try:
+            is_kept = session.unload(self._cache, length, may_stay) if is_needed else may_stay
+        finally:
+            if self._seen.norm_weight.is_cuda:  # the next call may be on another stream
+                torch.cuda.current_stream().synchronize()
+            if not is_kept:
+                session.release()
+            self._idle[:] = [Idle(session if is_kept else None, session.pool)]
+            graphs.destroy_unused()
 
     @property
     def _cache(self) -> Any:
@@ -125,38 +174,64 @@ class Steps:
         form = self._seen.norm_weight.new_empty(batch, sizes.local_heads[1], 0, sizes.head_dim)
         return caches.objection(self._cache, windows, form)
 
+    def _inspect(self) -> Inspected | str:
+        return guard.context() or self._decoder.inspect(self._model)
+
     def _take_over(self, batch: int, steps_left: int) -> None:
         """From the model's own forward, unless that has left something that the step cannot use."""
-        length = self._cache.get_seq_length()
-        starts = _starts(
-            self._keywords.get("attention_mask"), batch, length, self._seen.norm_weight
-        )
-        reason = self._cache_objection(batch) if length else "its cache does not hold the prompt"
-        if reason or starts is None:
-            self._is_declined = True
-            self._patch.count_fallback(
-                self._model, reason or "its attention mask is not left padding"
-            )
-        else:
-            self._open(length, steps_left, starts)
+        length, mask = self._cache.get_seq_length(), self._keywords.get("attention_mask")
+        seen = self._seen
+        if self._has_callbacks:
+            found = stock.cache_mismatch(self._cache) or self._inspect()
+            if isinstance(found, str):
+                return self._decline(found)
+            seen = self._seen = found
+        if not length:
+            return self._decline("its cache does not hold the prompt")
+        if reason := self._cache_objection(batch):
+            return self._decline(reason)
+        if mask is not None and mask.shape != (batch, length + 1):
+            return self._decline("its attention mask does not cover its cache")
+        padding = None if mask is None else Padding(mask[:, :length])
+        if padding and not padding.is_left and seen.has_flash_window:
+            return self._decline("FlashAttention's window leaves out padding in mid-row")
+        self._open(batch, length, steps_left, padding)
 
-    def _open(self, length: int, steps_left: int, starts: torch.Tensor) -> Session:
-        seen, sizes, batch = self._seen, self._decoder.sizes, len(starts)
+    def _decline(self, reason: str) -> None:
+        self._is_declined = True
+        self._patch.count_fallback(self._model, reason)
+
+    def _open(self, batch: int, length: int, steps_left: int, padding: Padding | None) -> Session:
+        seen, key = self._seen, self._key(self._seen, batch)
+        (session, pool), needed = self._take_idle(), length + min(steps_left, _FEWEST_STEPS)
+        if session is None or session.key != key or session.capacity < max(needed, length + 1):
+            capacity = self._capacity(batch, length, max(steps_left, 1))
+            session = Session(self._decoder, seen, batch, capacity, key, pool)
+        if self._has_callbacks:  # one that replaces a weight must not free it under the graph
+            self._storages = [weight.untyped_storage() for weight in seen.weights]
+        session.load(self._cache, padding, self._positions(batch))
+        self._session, self._loaded_length = session, length
+        return session
+
+    def _capacity(self, batch: int, length: int, steps_left: int) -> int:
+        """The same on all ranks, since it decides which steps run ahead and which are captured."""
+        seen, sizes = self._seen, self._decoder.sizes
         like, heads = seen.norm_weight, sizes.local_heads[1]
         token_bytes = 2 * len(seen.layers) * batch * heads * sizes.head_dim * like.itemsize
         spare = max(int((self._weight_bytes / token_bytes + length) * _SPARE_SHARE), _FEWEST_STEPS)
         capacity = min(caches.rounded(length + steps_left), length + spare)
-        key = (
+        return shards.largest([capacity], seen.group, like)[0]
+
+    def _key(self, seen: Inspected | str, batch: int) -> object:
+        """All that a session's graphs rely on."""
+        if isinstance(seen, str):
+            return seen
+        like = seen.norm_weight
+        return (
             [(weight.data_ptr(), weight.stride()) for weight in seen.weights],
-            (batch, like.dtype, like.device, torch.is_inference_mode_enabled()),
+            (self._decoder, batch, like.dtype, like.device, torch.is_inference_mode_enabled()),
             (seen.attentions, seen.multipliers, caches.slots(self._cache, 2**31)),
         )
-        (session, pool), needed = self._take_idle(), length + min(steps_left, _FEWEST_STEPS)
-        if session is None or session.key != key or session.capacity < needed:
-            session = Session(self._decoder, seen, batch, capacity, key, pool)
-        session.load(self._cache, starts, self._positions(batch))
-        self._session, self._loaded_length = session, length
-        return session
 
     def _take_idle(self) -> Idle:
         try:
@@ -170,15 +245,3 @@ class Steps:
         if (axes := self._decoder.architecture.position_axes) == 1:
             return positions.expand(batch, 1)
         return (positions[-axes:] if positions.ndim == 3 else positions).expand(axes, batch, 1)
-
-
-def _starts(
-    mask: torch.Tensor | None, batch: int, length: int, like: torch.Tensor
-) -> torch.Tensor | None:
-    """Where each row's tokens begin, if the mask hides only what is before them."""
-    if mask is None:
-        return like.new_zeros(batch, dtype=torch.int32)
-    if mask.shape != (batch, length + 1):
-        return None
-    is_hidden = mask == 0
-    return None if (is_hidden[:, 1:] & ~is_hidden[:, :-1]).any() else is_hidden.sum(1)

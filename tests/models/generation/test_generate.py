@@ -8,6 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from generating import (
+    EVERYTHING,
+    GREEDY,
+    WINDOWS,
+    assert_same_cache,
+    assert_same_output,
+    cache_of,
+    step_count,
+    with_cache,
+)
 from torch.overrides import TorchFunctionMode
 
 import kgen
@@ -16,9 +26,6 @@ from kgen.patcher.generation import angles, session, steps
 
 transformers = pytest.importorskip("transformers")
 
-GREEDY = {"max_new_tokens": 4, "do_sample": False}
-EVERYTHING = {"return_dict_in_generate": True, "output_logits": True}
-WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0}
 # With all that sets an architecture apart turned on.
 VARIANTS = {
@@ -49,57 +56,6 @@ VARIANTS = {
     "qwen3_moe": {"norm_topk_prob": True, "attention_bias": True},
 }
 CAUSAL = [name for name in ARCHITECTURES if name != "qwen2_5_vl_text"]
-
-
-@pytest.fixture
-def prompt(device):
-    """Padded on the left."""
-    ids = torch.tensor([[0, 0, 5, 9, 12], [7, 11, 3, 8, 4]], device=device)
-    return {"input_ids": ids, "attention_mask": (ids != 0).long()}
-
-
-@pytest.fixture
-def pair(tiny_model):
-    """A patched model with its patch, and its twin without one."""
-
-    def build(*arguments, **options):
-        model = tiny_model(*arguments, **options)
-        plain = copy.deepcopy(model)
-        return model, kgen.patch(model), plain
-
-    return build
-
-
-def step_count(patch, layers=2):
-    return (
-        sum(n for name, n in patch.calls.items() if name.startswith("decode_attention")) // layers
-    )
-
-
-def cache_of(output):
-    return output["cache" if "cache" in output else "past_key_values"]
-
-
-def with_cache(cache):
-    is_renamed = "cache" in transformers.generation.GenerateDecoderOnlyOutput.__dataclass_fields__
-    return {"cache" if is_renamed else "past_key_values": cache}
-
-
-def assert_same_cache(got, expected):
-    assert got.get_seq_length() == expected.get_seq_length()
-    for ours, theirs in zip(got.layers, expected.layers, strict=True):
-        # What a padding token attends to is not defined.
-        last = slice(-(min(theirs.keys.shape[2], expected.get_seq_length() - 2)), None)
-        assert ours.keys.shape == theirs.keys.shape
-        for a, b in ((ours.keys, theirs.keys), (ours.values, theirs.values)):
-            torch.testing.assert_close(a[:, :, last], b[:, :, last], rtol=1e-3, atol=1e-3)
-
-
-def assert_same_output(got, expected):
-    assert got.keys() == expected.keys() and torch.equal(got.sequences, expected.sequences)
-    for name in got.keys() & {"logits", "scores"}:
-        torch.testing.assert_close(got[name], expected[name], rtol=1e-3, atol=1e-3)
-    assert_same_cache(cache_of(got), cache_of(expected))
 
 
 class Operations(TorchFunctionMode):
@@ -414,7 +370,7 @@ def hook_on(path):
         (None, {"use_cache": False}, "DynamicCache"),
         (None, {"cache_implementation": "static", "disable_compile": True}, "DynamicCache"),
         (None, {"output_hidden_states": True}, "hidden states"),
-        (None, {"attention_mask": [[1, 0, 1, 1, 1], [1, 1, 1, 1, 1]]}, "left padding"),
+        (lambda model: setattr(model.model.embed_tokens, "max_norm", 0.5), {}, "its own weights"),
         (hook_on(""), {}, "hook"),
         (hook_on("model.embed_tokens"), {}, "hook"),
         (hook_on("model.layers.1"), {}, "hook"),
@@ -424,12 +380,11 @@ def hook_on(path):
         (lambda model: model.double(), {}, "float64"),
     ],
 )
-def test_what_the_loop_cannot_serve_is_counted(change, options, reason, pair, prompt, device):
+def test_what_the_loop_cannot_serve_is_counted(change, options, reason, pair, prompt):
     model, patch, plain = pair()
     options = prompt | GREEDY | options | {"max_new_tokens": 2}
     if options.pop("rows", None):
         options |= {name: value[1:] for name, value in prompt.items()}
-    options["attention_mask"] = torch.as_tensor(options["attention_mask"], device=device)
     for each in (model, plain) if change else ():
         change(each)
     assert torch.equal(model.generate(**options), plain.generate(**options))
