@@ -37,14 +37,24 @@ def _centered(bits, zeros, SHIFT: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.co
 
 
 @triton.jit
+def _as_mantissa(halves, MASK: tl.constexpr, DTYPE: tl.constexpr):
+    """These bits of each, as `_centered` takes them. The compiler would need two instructions."""
+    EXPONENT: tl.constexpr = 0x6400 if DTYPE.is_fp16() else 0
+    if tl.target_info.cuda_capability_geq(8):
+        AND_OR: tl.constexpr = "lop3.b32 $0, $1, $2, $3, 0xEA;"
+        operands = [halves, tl.full((), MASK, tl.int16), tl.full((), EXPONENT, tl.int16)]
+        return tl.inline_asm_elementwise(AND_OR, "=r,r,r,r", operands, DTYPE.value, True, 2)
+    else:
+        return halves & MASK | EXPONENT
+
+
+@triton.jit
 def _plane(words, zeros, PLANE: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr):
     """Both halves of each word, along a new axis. They stay in one register."""
     SHIFT: tl.constexpr = PLANE * BITS % 8
-    pairs = words >> (PLANE * BITS - SHIFT) & ((2**BITS - 1) * 0x10001 << SHIFT)
-    if DTYPE.is_fp16():
-        pairs |= 0x64006400  # 1024, twice
+    pairs = words >> (PLANE * BITS - SHIFT)
     halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
-    return _centered(halves, zeros, SHIFT, BITS, DTYPE)
+    return _centered(_as_mantissa(halves, (2**BITS - 1) << SHIFT, DTYPE), zeros, SHIFT, BITS, DTYPE)
 
 
 @triton.jit
