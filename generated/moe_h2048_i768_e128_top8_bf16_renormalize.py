@@ -18,7 +18,7 @@
 # group_size = 128
 # scale_rows = 1
 # zero_points = false
-# checksum = "53bc4f25e600f65a"
+# checksum = "44b22bc6a1ef4132"
 # ///
 """A mixture of 128 experts, of which each token takes 8.
 
@@ -412,7 +412,7 @@ def _gate_up_tile(
     pairs_ptr, left, expert, first = work
     exists = tl.arange(0, HEIGHT) < left
     pair = tl.load(pairs_ptr + tl.arange(0, HEIGHT), exists, other=0).to(tl.int64)
-    # Eight gates alternate with their eight ups, so one product gives a thread both of a column.
+    # Eight gates alternate with their ups, so one product gives a thread both of a column.
     index = tl.arange(0, 2 * BLOCK_N)
     row = tl.minimum(first + index // 16 * 8 + index % 8, INTERMEDIATE - 1)
     row += expert * GATE_UP + index // 8 % 2 * INTERMEDIATE
@@ -573,12 +573,18 @@ def _route(logits, tokens: int, target: str) -> tuple:
     return experts, shares
 
 
+def _variant(x, *others) -> tuple | None:
+    """Rows that lie apart go through Triton, or each of their strides would stay cached."""
+    stride = x.stride(0)
+    return (stride, *others) if stride == HIDDEN.value else None
+
+
 def _mix_few(x, routes: tuple, weights: tuple, addends: tuple, y, target: str) -> None:
-    (tokens, _), (experts, shares), stride = x.shape, routes, x.stride(0)
+    tokens, (experts, shares), stride = x.shape[0], routes, x.stride(0)
     inner = _empty(x, (tokens * TOP_K.value, INTERMEDIATE.value), x.dtype)
     tile = FEW_GATE_UP_TILES[target]
     grid = (_ceil_div(INTERMEDIATE.value, tile.block_n), tokens * TOP_K.value, 1)
-    tensors, variant = (x, experts, inner, *weights[0]), stride
+    tensors, variant = (x, experts, inner, *weights[0]), _variant(x)
     _launch(few_gate_up_kernel, tile, grid, tensors, (stride,), variant)
 
     tile = FEW_DOWN_TILES[target]
@@ -588,14 +594,14 @@ def _mix_few(x, routes: tuple, weights: tuple, addends: tuple, y, target: str) -
 
 
 def _mix_grouped(x, routes: tuple, weights: tuple, addends: tuple, y, target: str, tiles) -> None:
-    (tokens, _), (experts, shares), stride = x.shape, routes, x.stride(0)
+    tokens, (experts, shares), stride = x.shape[0], routes, x.stride(0)
     plain, rows = _plain_tile(target), tokens * TOP_K.value
     pairs = _empty(x, (EXPERTS.value, tokens), torch.int32)
     counts = _empty(x, (EXPERTS.value,), torch.int32)
     _launch(sort_kernel, plain, (EXPERTS.value, 1, 1), (experts, pairs, counts), (tokens,))
 
     inner = _empty(x, (rows, INTERMEDIATE.value), x.dtype)
-    tensors, variant = (x, inner, pairs, counts, *weights[0]), stride
+    tensors, variant = (x, inner, pairs, counts, *weights[0]), _variant(x)
     grid = _most_programs(tiles[0], rows, INTERMEDIATE.value)
     _launch(gate_up_kernel, tiles[0], grid, tensors, (stride, tokens), variant)
 

@@ -1,5 +1,6 @@
 """A file keeps one direct launch for each variant, so its variants must not grow with the sizes."""
 
+from itertools import product
 from types import SimpleNamespace
 
 import torch
@@ -32,3 +33,18 @@ def test_a_backward_pass_tells_apart_only_the_sizes_that_triton_does(load_kernel
     ]:
         module._start(kernel, None, 1, x, *others)
         assert variants[-1] not in variants[:-1]
+
+
+def test_experts_keep_no_launch_for_each_stride_of_x(load_kernel, monkeypatch, device):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "experts": 2, "top_k": 1}
+    module = load_kernel("moe", dtype="fp32", **sizes)
+    variants = recorded_variants(module, monkeypatch)
+    gate_up, down = torch.empty(2, 16, 8, device=device), torch.empty(2, 8, 8, device=device)
+
+    def variants_after(widths):
+        for width, tokens in product(widths, (1, 5)):
+            x = torch.empty(tokens, width, device=device)[:, :8]
+            module.run(x, x.new_empty(tokens, 2), gate_up, down)
+        return set(variants)
+
+    assert variants_after([8, 9]) == variants_after(range(10, 30))

@@ -8,6 +8,8 @@ PLAIN = {"family": "moe", **SIZES, "targets": []}
 SHARED = PLAIN | {"shared_expert": True, "renormalize": True}
 INT4 = PLAIN | {"weights": "int4", "group_size": 32, "zero_points": True}
 FP8 = PLAIN | {"weights": "fp8", "group_size": 32, "scale_rows": 32}
+ORDERED = INT4 | {"act_order": True}
+TWO_GROUPS = INT4 | {"intermediate_size": 64, "group_size": 64, "down_group_size": 32}
 ERROR = "error"
 
 MUTANTS = {
@@ -27,6 +29,13 @@ MUTANTS = {
     ),
     "one group for a whole row": Mutant(INT4, {"run // (GROUP // RUN)": "run // 64"}, ERROR),
     "a neighbouring block's scale": Mutant(FP8, {"int64) // 32 *": "int64) // 64 *"}, ERROR),
+    "the first expert's order": Mutant(ORDERED, {"order_ptr += tl.load": "_ = tl.load"}, ERROR),
+    "the gate's order for grouped tokens' up": Mutant(
+        ORDERED, {"_product(x_ptr + HIDDEN": "_product(x_ptr"}, "order, shape 2"
+    ),
+    "gate_up's groups in down": Mutant(
+        TWO_GROUPS, {"run, INTERMEDIATE, DOWN_GROUP": "run, INTERMEDIATE, GATE_UP_GROUP"}, ERROR
+    ),
 }
 # Only the last cases find these.
 SLOW_MUTANTS = {
@@ -42,6 +51,9 @@ SLOW_MUTANTS = {
     ),
     "a softmax without its maximum": Mutant(
         PLAIN, {"logits - tl.max(logits, axis=1, keep_dims=True)": "logits"}, "far below zero"
+    ),
+    "the gate's order for a few tokens' up": Mutant(
+        ORDERED, {"_load_inputs(x_ptr + HIDDEN": "_load_inputs(x_ptr"}, "two orders"
     ),
     "a long list starts again": Mutant(PLAIN, {"count += ": "count = "}, "several tiles"),
 }

@@ -10,6 +10,7 @@ from kgen.kit.tensors import Tensors
 
 SMALL = {"family": "moe", "hidden_size": 96, "intermediate_size": 64, "experts": 4, "top_k": 2}
 RAGGED = SMALL | {"hidden_size": 44, "intermediate_size": 21, "experts": 5, "top_k": 3}
+ORDERED = SMALL | {"weights": "int4", "act_order": True}
 VARIANTS = {
     "ragged, shared": RAGGED | {"shared_expert": True, "renormalize": True},
     "int4 with zeros": SMALL | {"weights": "int4", "group_size": 64, "zero_points": True},
@@ -18,6 +19,11 @@ VARIANTS = {
     "FP8 rows": RAGGED | {"weights": "fp8", "group_size": 0},
     "int8 rows": SMALL | {"weights": "int8", "group_size": 0, "dtype": "fp16"},
     "one of one": SMALL | {"hidden_size": 1, "intermediate_size": 1, "experts": 1, "top_k": 1},
+    "activation order": ORDERED | {"group_size": 32, "zero_points": True},
+    "two group sizes": SMALL | {"weights": "int4", "group_size": 64, "down_group_size": 32},
+    "FP8 rows and groups": RAGGED | {"weights": "fp8", "group_size": 0, "down_group_size": 32},
+    "ordered, down in rows": ORDERED | {"weights": "int8", "group_size": 32, "down_group_size": 0},
+    "ordered, two group sizes": ORDERED | {"group_size": 64, "down_group_size": 32},
     "wide": SMALL | {"hidden_size": 1088, "intermediate_size": 320, "weights": "int4"},
 }
 
@@ -34,9 +40,16 @@ def test_keeps_its_contract(write_kernel, device):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("name", ["int4 with zeros", "FP8 blocks"])
+@pytest.mark.parametrize("name", ["int4 with zeros", "FP8 blocks", "ordered, two group sizes"])
 def test_grouped_tokens_verify(name, write_kernel, assert_verifies):
     assert_verifies(write_kernel(**VARIANTS[name]), only="9 tokens alone")
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_a_gate_and_its_up_in_two_orders_verify(tokens, write_kernel, assert_verifies):
+    kernel = write_kernel(**VARIANTS["ordered, two group sizes"])
+    assert_verifies(kernel, only=f"{tokens} tokens, two orders")
 
 
 @pytest.mark.parametrize("tokens", [1, 7])
@@ -58,6 +71,9 @@ def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
     weights = [{"dtype": "fp32"}, {"weights": "fp8", "scale_rows": 32}]
     weights += [{"weights": kind, "group_size": 0} for kind in ("fp8", "int8")]
     weights += [{"weights": "int4", "zero_points": True}]
+    weights += [{"weights": "int4", "zero_points": True, "down_group_size": 32, "act_order": True}]
+    weights += [{"weights": "fp8", "scale_rows": 32, "down_group_size": 0}]
+    weights += [{"weights": "int8", "act_order": True}]
     extras = [{"targets": []}, {"shared_expert": True, "renormalize": True}]
     for number, (a, b, c) in enumerate(product([{}, largest], weights, extras)):
         write_kernel(**SMALL | a | b | c, name=f"moe{number}")
@@ -72,6 +88,9 @@ def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
         ("--weights int4", "intermediate_size"),
         ("--weights fp8 --dtype fp32", "dtype"),
         ("--weights fp8 --group-size 48", "group_size"),
+        ("--weights fp8 --down-group-size 48", "down_group_size"),
+        ("--down-group-size 32", "down_group_size"),
+        ("--weights fp8 --act-order", "act_order"),
         ("--weights fp8 --scale-rows 128", "scale_rows"),
     ],
 )

@@ -32,6 +32,10 @@ def _fp8_weights(empty: torch.Tensor, generator: torch.Generator) -> torch.Tenso
     return empty.normal_(0, _SPREADS["fp8"], generator=generator).clamp_(-448, 448)
 
 
+def _permutations(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    return empty.uniform_(generator=generator).argsort(dim=-1, stable=True)
+
+
 def _all_alike(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     """Every token takes the same experts, and the others get none."""
     return empty.normal_(generator=generator)[:1].expand_as(empty)
@@ -99,7 +103,7 @@ class MoeHarness(SignatureHarness):
             values[name] = kinds.random_words if p.packing.is_integer else _fp8_weights
             values[f"{name}_scales"] = _scales(size / _SPREADS[p.weights])
             values[f"{name}_zeros"] = kinds.integers(0, 2**p.packing.bits)
-        return values
+        return values | ({"order": _permutations} if p.act_order else {})
 
     def extremes(self) -> Mapping[str, Values]:
         """The product of a large gate and a large up would leave float16's range."""
@@ -131,6 +135,9 @@ class MoeHarness(SignatureHarness):
         for tokens in (p.few_tokens, 9):
             recipe = self.recipe(tokens).but(dtypes={"residual": None})
             yield self.case(f"{tokens} tokens alone", recipe, everywhere=True)
+            if p.act_order:
+                two = recipe.but(alternatives={"order": 1})
+                yield self.case(f"{tokens} tokens, two orders", two, everywhere=True)
             for name, logits in _ROUTINGS.items():
                 routed = recipe.but(values={"logits": logits})
                 yield self.case(f"{tokens} tokens, {name}", routed, compiled=False)
@@ -143,6 +150,9 @@ class MoeHarness(SignatureHarness):
             wide = wide.but(values=self.usual_values(wide))
             name = f"several steps of the tiles for {size} tokens"
             yield self.case(name, wide, as_size=size, compiled=False)
+            if p.act_order:
+                two = wide.but(alternatives={"order": 1})
+                yield self.case(f"{name}, two orders", two, as_size=size)
         yield self.case("many tokens", self.recipe(4099), reach=Reach.GPU)
 
     def own_promises(self) -> Iterator[Promise]:

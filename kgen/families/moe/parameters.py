@@ -1,15 +1,16 @@
 """What a mixture of experts computes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kgen.kit import fields
 from kgen.kit.dtypes import DType, Storage
 from kgen.kit.errors import KgenError
 from kgen.kit.signature import Signature, Tensor
-from kgen.patcher.quantized.packing import Packing
+from kgen.patcher.quantized.packing import GROUP_SIZES, Packing
 
 PROJECTIONS = ("gate_up", "down")
+_GROUP_FIELDS = ("group_size", "down_group_size")
 _STORAGE = {"int4": Storage.PACKED_INT4, "int8": Storage.PACKED_INT8, "fp8": Storage.FLOAT8_E4M3}
 
 
@@ -32,11 +33,18 @@ class MoeParameters:
     )
     scale_rows: int = fields.power_of_two("Rows of FP8 weights that share a scale.", 1, 256, 1)
     zero_points: bool = fields.flag("Take each group's zero, which is otherwise 8, or 128 in int8.")
+    down_group_size: int = fields.integer(
+        "The group_size of down.", 0, 1024, fields.same_as("group_size"), quiet=True
+    )
+    act_order: bool = fields.flag(
+        "Take the order in which each gate and up projection stores its columns.", quiet=True
+    )
 
     def __post_init__(self) -> None:
         if self.top_k > self.experts:
             raise KgenError(f"top_k: needs to be at most experts, {self.experts}, not {self.top_k}")
-        unused = {"plain": ("group_size", "scale_rows", "zero_points"), "fp8": ("zero_points",)}
+        for_integers = ("zero_points", "act_order")
+        unused = {"plain": (*_GROUP_FIELDS, "scale_rows", *for_integers), "fp8": for_integers}
         for name in unused.get(self.weights, ("scale_rows",)):
             if name in fields.without_defaults(self):
                 raise KgenError(f"{name}: is not for weights = {self.weights}")
@@ -44,8 +52,9 @@ class MoeParameters:
             return
         if self.dtype == DType.FLOAT32:
             raise KgenError("dtype: quantized weights need float16 or bfloat16")
-        if self.group_size not in (0, *(2**power for power in range(5, 11))):
-            raise KgenError(f"group_size: needs 0 or a power of two from 32, got {self.group_size}")
+        for name in _GROUP_FIELDS:
+            if (size := getattr(self, name)) not in GROUP_SIZES:
+                raise KgenError(f"{name}: needs 0 or a power of two from 32, got {size}")
         for name in ("hidden_size", "intermediate_size"):
             if self.packing.is_integer and (size := getattr(self, name)) % 32:
                 raise KgenError(f"{name}: {self.weights} needs a multiple of 32, got {size}")
@@ -54,9 +63,16 @@ class MoeParameters:
 
     @cached_property
     def packing(self) -> Packing | None:
+        """That of gate_up."""
         if self.weights == "plain":
             return None
-        return Packing(self.weights, self.group_size, self.scale_rows, self.zero_points)
+        form = (self.group_size, self.scale_rows, self.zero_points, self.act_order)
+        return Packing(self.weights, *form)
+
+    def packing_of(self, projection: str) -> Packing | None:
+        if self.packing is None or projection == "gate_up":
+            return self.packing
+        return replace(self.packing, group_size=self.down_group_size, act_order=False)
 
     @property
     def factors(self) -> list[str]:
@@ -111,13 +127,16 @@ class MoeParameters:
     def _weight(self, name: str, n: str, k: str, sizes: dict[str, int]) -> dict[str, Tensor]:
         """The tensors of one projection. It adds the axes of any scales to `sizes`."""
         tensors = {name: Tensor(f"EXPERTS {n} {k}", _STORAGE.get(self.weights, self.dtype))}
-        if self.packing is None:
+        if (packing := self.packing_of(name)) is None:
             return tensors
         blocks, groups = f"{n}_BLOCKS" if self.scale_rows > 1 else n, f"{k}_GROUPS"
-        sizes[blocks], sizes[groups] = self.packing.scales_shape(sizes[n], sizes[k])
+        sizes[blocks], sizes[groups] = packing.scales_shape(sizes[n], sizes[k])
         as_stored = (self.dtype, *(other for other in DType if other != self.dtype))
-        dtypes = {"scales": as_stored if self.packing.is_integer else (DType.FLOAT32,)}
+        dtypes = {"scales": as_stored if packing.is_integer else (DType.FLOAT32,)}
         for each in self.factors:
             axes = f"EXPERTS {blocks} {groups}"
             tensors[f"{name}_{each}"] = Tensor(axes, dtypes.get(each, self.dtype))
+        if packing.act_order:
+            axes = f"EXPERTS 1 {k} | EXPERTS 2 {k}"  # a gate and its up share one, or not
+            tensors["order"] = Tensor(axes, Storage.INT32, role="index", indexes=k)
         return tensors

@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from kgen.families.moe.parameters import PROJECTIONS, MoeParameters
 from kgen.kit.tensors import widen
 from kgen.patcher.quantized import layout
+from kgen.patcher.quantized.experts import in_input_order
 
 Given = Mapping[str, torch.Tensor]  # a call's arguments, by name
 
@@ -31,12 +32,13 @@ class Reference:
     def weight(self, given: Given, name: str, index: Any) -> torch.Tensor:
         """Quantized ones are exact in float64, and else rounded as the tensor cores get them."""
         p, dtype = self.parameters, given["x"].dtype
-        if p.packing is None:
+        if (packing := p.packing_of(name)) is None:
             return given[name][index]
         scales = given[f"{name}_scales"][index]
         zeros = given[f"{name}_zeros"][index] if p.zero_points else None
-        scales = scales.to(dtype) if p.packing.is_integer else scales
-        return layout.dequantize(p.packing, given[name][index], scales, zeros, dtype=dtype)
+        scales = scales.to(dtype) if packing.is_integer else scales
+        weight = layout.dequantize(packing, given[name][index], scales, zeros, dtype=dtype)
+        return in_input_order(weight, given["order"][index]) if packing.act_order else weight
 
     def route(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Of equal logits the first wins, which `topk` leaves open."""

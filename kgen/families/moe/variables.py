@@ -13,6 +13,9 @@ def variables(p: MoeParameters) -> dict[str, Any]:
     addends = ["logits", "shared"] * p.shared_expert + ["residual"]
     pointers = {key: suffixed(n, "_ptr") for key, n in {**tensors, "addends": addends}.items()}
     is_integer = p.packing is not None and p.packing.is_integer
+    has_groups = p.packing is not None and bool(p.group_size or p.down_group_size)
+    groups_differ = p.group_size != p.down_group_size
+    forms = [name for name in p.signature.arguments if name.startswith((*PROJECTIONS, "order"))]
     return {
         "arguments": list(p.signature.arguments),
         "logits": p.experts + p.shared_expert,
@@ -24,21 +27,41 @@ def variables(p: MoeParameters) -> dict[str, Any]:
         "pointers": pointers,
         "weights_of": {name: tuple_of(pointers[name]) for name in PROJECTIONS},
         "tensors_of": {name: tuple_of(tensors[name]) for name in PROJECTIONS},
-        "weight_forms": {name: _form(p, name) for names in tensors.values() for name in names},
+        "weight_forms": {name: _form(p, name) for name in forms},
         "precision": ', input_precision="ieee"' * (p.dtype.itemsize == 4),
         "factors": p.factors,
         "is_integer": is_integer,
         "bits": p.packing and p.packing.bits,
         "width": "WIDTH" if is_integer else "K",
         "zeros": "zeros" if p.zero_points else "None",
-        "group_arguments": ", group, K" * bool(p.group_size),
+        "has_groups": has_groups,
+        "groups": _groups(p) if has_groups else {},
+        # Where the projections' groups differ, the loaders take theirs as an argument.
+        "group_parameter": ", GROUP: tl.constexpr" * groups_differ,
+        "group_passed": ", GROUP" * groups_differ,
+        "group_of": {name: f", {name.upper()}_GROUP" * groups_differ for name in PROJECTIONS},
+        "group_arguments": ", group, K" * has_groups + ", GROUP" * groups_differ,
+        "padded_hidden": next_power_of_two(p.hidden_size),
+        "reordered_columns": min(next_power_of_two(p.hidden_size), 4096),
+        "x_layout": "ORDERS: tl.constexpr" if p.act_order else "x_stride",
         "scale_row": "row.to(tl.int64)" + f" // {p.scale_rows}" * (p.scale_rows > 1),
         # Integers' scales come in any of three dtypes.
-        "gate_up_variant": "(stride, weights[0][1].dtype)" if is_integer else "stride",
+        "gate_up_variant": ", weights[0][1].dtype" * is_integer,
         "down_variant": ", weights[1][1].dtype" * is_integer,
+    }
+
+
+def _groups(p: MoeParameters) -> dict[str, int]:
+    """By their constants' names. Beside real groups, a whole row counts as one large group."""
+    if p.group_size == p.down_group_size:
+        return {"GROUP": p.group_size}
+    return {
+        "GATE_UP_GROUP": p.group_size or max(next_power_of_two(p.hidden_size), 32),
+        "DOWN_GROUP": p.down_group_size or max(next_power_of_two(p.intermediate_size), 32),
     }
 
 
 def _form(p: MoeParameters, name: str) -> str:
     tensor = p.signature.tensors[name]
-    return f"{list(tensor.shape(p.signature.sizes))} {' or '.join(map(torch_name, tensor.dtypes))}"
+    shapes = (list(tensor.shape(p.signature.sizes, index)) for index in range(len(tensor.shapes)))
+    return f"{' or '.join(map(str, shapes))} {' or '.join(map(torch_name, tensor.dtypes))}"

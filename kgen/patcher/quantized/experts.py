@@ -6,7 +6,27 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from . import layout
 from .modules import PackedWeight
+
+
+def in_input_order(gate_up: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+    """Stored column j of the gate goes to `order[..., 0, j]`, and of the up to `[..., -1, j]`."""
+    parts = gate_up.unflatten(-2, (order.shape[-2], -1))
+    columns = order.long().unsqueeze(-2).expand_as(parts)
+    return torch.zeros_like(parts).scatter_add_(-1, columns, parts).flatten(-3, -2)
+
+
+class OrderedGateUp(PackedWeight):
+    """Its order is `[experts, 1, K]`, or `[experts, 2, K]` where gates and ups do not share one."""
+
+    order: torch.Tensor
+
+    def dequantized(self, dtype: torch.dtype | None = None, index: Any = ...) -> torch.Tensor:
+        zeros = None if self.zeros is None else self.zeros[index]
+        tensors = (self.packed[index], self.scales[index], zeros, None)
+        stored = layout.dequantize(self.packing, *tensors, dtype or self.dtype)
+        return in_input_order(stored, self.order[index])
 
 
 class PackedExperts(nn.Module):
