@@ -1,6 +1,7 @@
 """transformers' sparse MLP, but for any shared expert: its router, its experts and their sizes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +11,9 @@ from . import guard, plan
 from .architectures import Architecture, identify
 from .guard import UnsupportedError
 from .kernels import Launch
-from .quantized.experts import PackedExperts
+from .quantized.experts import OrderedGateUp, PackedExperts
 from .quantized.modules import PackedWeight
+from .quantized.packing import Packing
 
 # They all compute the same.
 _IMPLEMENTATIONS = (None, "auto", "eager", "grouped_mm", "batched_mm")
@@ -51,9 +53,8 @@ def find(mlp: Any) -> Mixture:
         weights = [guard.parameter(experts, name) for name in ("gate_up_proj", "down_proj")]
         return Mixture(routers, weights, routers + weights, [])
     halves = (experts.gate_up, experts.down)
-    operands = [
-        t for each in halves for t in (each.packed, each.scales, each.zeros) if t is not None
-    ]
+    stored = (t for each in halves for t in (each.packed, each.scales, each.zeros, each.order))
+    operands = [t for t in stored if t is not None]
     zeros = [each.zeros for each in halves if each.zeros is not None]
     return Mixture(routers, operands, routers + zeros, operands)
 
@@ -72,7 +73,9 @@ def expected_modules(mlp: Any, architecture: Architecture) -> dict[str, Sequence
     found = {p: m for p, m in mlp.named_modules() if p.split(".")[0] != "shared_expert"}
     roles, kinds = {"": "SparseMoeBlock", "gate": "TopKRouter"}, dict[str, type]()
     if type(found.get("experts")) is PackedExperts:
-        kinds = dict.fromkeys(("experts.gate_up", "experts.down"), PackedWeight)
+        is_ordered = type(found.get("experts.gate_up")) is OrderedGateUp
+        kinds["experts.gate_up"] = OrderedGateUp if is_ordered else PackedWeight
+        kinds["experts.down"] = PackedWeight
     else:
         roles["experts"] = "Experts"
     if architecture.experts and architecture.experts.shared:
@@ -91,15 +94,13 @@ def expected_modules(mlp: Any, architecture: Architecture) -> dict[str, Sequence
 
 def measure(mlp: Any, activation: str | None) -> plan.Experts:
     """`activation` is that of its experts."""
-    found, experts, packing = find(mlp), mlp.experts, None
+    found, experts, packings = find(mlp), mlp.experts, None
     guard.require_plain([*found.plain, *found.packed])
     if activation != "silu":
         raise UnsupportedError("no kernel has its experts' activation")
     if type(experts) is PackedExperts:
-        halves, packing = (experts.gate_up, experts.down), experts.down.packing
+        halves, packings = (experts.gate_up, experts.down), _packings(experts)
         shapes = [(*each.packed.shape[:-1], each.in_features) for each in halves]
-        if packing.act_order or packing != experts.gate_up.packing:
-            raise UnsupportedError("its experts have an activation order, or two packings")
     else:
         shapes = [tuple(weight.shape) for weight in found.experts]
     (count, hidden), inner = found.routers[0].shape, shapes[1][-1]
@@ -114,5 +115,13 @@ def measure(mlp: Any, activation: str | None) -> plan.Experts:
         top_k=mlp.gate.top_k,
         renormalize=bool(getattr(mlp.gate, "norm_topk_prob", True)),  # Mixtral always does
         shared=len(found.routers) > 1,
-        packing=packing,
-    )
+    ).packed_as(packings)
+
+
+def _packings(experts: PackedExperts) -> tuple[Packing, Packing]:
+    gate_up, down = experts.gate_up.packing, experts.down.packing
+    if down.act_order or gate_up.act_order != (type(experts.gate_up) is OrderedGateUp):
+        raise UnsupportedError("its experts' activation orders are not as `load` arranges them")
+    if replace(gate_up, group_size=down.group_size, act_order=False) != down:
+        raise UnsupportedError("its experts' projections differ in more than their group size")
+    return gate_up, down

@@ -1,6 +1,6 @@
 """The kernels of a decoder, from its sizes. `kgen init` writes what `patch` will ask for."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -30,7 +30,16 @@ class Experts:
     top_k: int
     renormalize: bool
     shared: bool  # there is one more, which has the sizes and the kernels of an MLP
-    packing: Packing | None = None
+    packing: Packing | None = None  # of gate_up
+    down_group_size: int | None = None  # if it is another
+
+    def packed_as(self, packings: tuple[Packing, Packing] | None) -> "Experts":
+        """Given those of gate_up and of down."""
+        if packings is None:
+            return self
+        gate_up, down = packings
+        size = None if down.group_size == gate_up.group_size else down.group_size
+        return replace(self, packing=gate_up, down_group_size=size)
 
     def kernels(self) -> dict[str, Entry]:
         sizes = {"hidden_size": self.hidden, "intermediate_size": self.intermediate}
@@ -39,7 +48,43 @@ class Experts:
         entry |= {name: True for name, is_set in flags.items() if is_set}
         if self.packing:
             entry |= replace(self.packing, fp8_activations=False).parameters
+        if self.down_group_size is not None:
+            entry["down_group_size"] = self.down_group_size
         return {"router": _gemm(self.count + self.shared, self.hidden, False), "experts": entry}
+
+
+def stacked_packings(stored: Mapping[str, Packing | None]) -> tuple[Packing, Packing] | None:
+    """Those of gate_up and of down that hold every expert's weights exactly, unless all are plain.
+
+    `stored` has each expert's gate, up and down projection in turn, by their paths.
+    """
+    kinds = {
+        "plain" if each is None else "integers" if each.is_integer else "FP8": path
+        for path, each in reversed(list(stored.items()))
+    }
+    if len(kinds) > 1:
+        found = " and ".join(f"{path} is {kind}" for kind, path in kinds.items())
+        raise ValueError(f"a layer's experts are not all quantized alike: {found}")
+    if not (packings := [each for each in stored.values() if each]):
+        return None
+    common = Packing(
+        max(packings, key=lambda each: each.bits).weights,
+        group_size=0,
+        scale_rows=min(each.scale_rows for each in packings),
+        zero_points=any(each.zero_points for each in packings),
+        fp8_activations=all(each.fp8_activations for each in packings),
+    )
+    gates_and_ups, downs = packings[0::3] + packings[1::3], packings[2::3]
+    # Down needs no order, since the rows of gate_up can be put in its order instead.
+    is_ordered = any(each.act_order for each in gates_and_ups)
+    return (
+        replace(common, group_size=_smallest_group(gates_and_ups), act_order=is_ordered),
+        replace(common, group_size=_smallest_group(downs)),
+    )
+
+
+def _smallest_group(packings: Iterable[Packing]) -> int:
+    return min((each.group_size for each in packings if each.group_size), default=0)
 
 
 @dataclass(frozen=True, kw_only=True)
