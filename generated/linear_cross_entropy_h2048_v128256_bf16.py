@@ -17,7 +17,7 @@
 # logit_scale = 1.0
 # softcap = 0.0
 # chunks = "vocabulary"
-# checksum = "1bd33eb4340be8eb"
+# checksum = "1ed8a61df46062b4"
 # ///
 """A head from 2048 features to 128256 logits, and their cross entropy.
 
@@ -522,8 +522,40 @@ def _saved(ctx: Any) -> list[Any]:
 def _wanted_gradients(step: Callable[..., Any], needs: list[Any], *arguments: Any) -> list[Any]:
     """An operator cannot return None, so it returns only the gradients that are wanted."""
     wanted = _tensors_in(needs)
-    found = iter(step(*arguments, wanted) if any(wanted) else ())
+    found = iter(_for_each_of_a_batch(step, arguments, wanted) if any(wanted) else ())
     return _nested_like(needs, [next(found) if want else None for want in wanted])
+
+
+def _for_each_of_a_batch(step: Callable[..., Any], arguments: Any, wanted: list[bool]) -> Any:
+    """Under `is_grads_batched` or vmap, an incoming gradient stands for many, and has no memory."""
+    levels = [_batch_level(argument) for argument in arguments]
+    if not (level := max(levels)):
+        return step(*arguments, wanted)
+    is_vmap = any(map(torch._C._functorch.is_batchedtensor, filter(torch.is_tensor, arguments)))
+    transform: Any = torch._C._functorch if is_vmap else torch
+    batches = {
+        index: transform._remove_batch_dim(arguments[index], level, 1, 0).unbind()
+        for index in range(len(arguments))
+        if levels[index] == level
+    }
+    results = []
+    for members in zip(*batches.values(), strict=True):
+        one = dict(enumerate(arguments)) | dict(zip(batches, members, strict=True))
+        if is_vmap:  # another may lie around it
+            results.append(_for_each_of_a_batch(step, [*one.values()], wanted))
+        else:
+            results.append(step(*one.values(), wanted))
+    stacks = map(torch.stack, zip(*results, strict=True))
+    return [transform._add_batch_dim(stack, 0, level) for stack in stacks]
+
+
+def _batch_level(value: Any) -> int:
+    """How deep in vmaps it was batched, or else 0. `is_grads_batched` has an older vmap."""
+    if not isinstance(value, torch.Tensor):
+        return 0
+    if torch._C._functorch.is_batchedtensor(value):
+        return torch._C._functorch.maybe_get_level(value)
+    return int(torch._C._functorch.is_legacy_batchedtensor(value))
 
 
 def _new_gradients(forms: list[Any], wanted: list[bool]) -> list[Any]:
