@@ -1,5 +1,6 @@
 """A live decoder layer as its architecture's description sees it: its parts and its sizes."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -129,12 +130,9 @@ def measure(parts: Parts, architecture: Architecture) -> plan.Layer:
             raise UnsupportedError("it has experts, and its weights are sharded")
     if len(epsilons) > 1 or activation is None:
         raise UnsupportedError("its norms differ in eps, or no kernel has its activation")
-    head_dim, config = layer.self_attn.head_dim, layer.self_attn.config
+    head_dim = layer.self_attn.head_dim
     hidden, queries = linears.shape(attention.closing)
     keys = (sum(linears.shape(linear)[0] for linear in attention.opening) - queries) // 2
-    share = (
-        config.rope_parameters.get("partial_rotary_factor", 1) if architecture.partial_rope else 1
-    )
     return plan.Layer(
         architecture=architecture,
         hidden=hidden,
@@ -142,7 +140,7 @@ def measure(parts: Parts, architecture: Architecture) -> plan.Layer:
         heads=queries // head_dim,
         kv_heads=keys // head_dim,
         head_dim=head_dim,
-        rotary_dim=int(head_dim * share),
+        rotary_dim=rotary_dim(layer, architecture),
         eps=epsilons.pop(),
         activation=activation,
         qkv_bias=attention.opening[0].bias is not None,
@@ -157,6 +155,16 @@ def measure(parts: Parts, architecture: Architecture) -> plan.Layer:
             if any(map(linears.packing, stack))
         },
     )
+
+
+def rotary_dim(layer: Any, architecture: Architecture) -> int:
+    """Each rope_type makes its own use of partial_rotary_factor, so transformers is asked."""
+    if not architecture.partial_rope:
+        return int(layer.self_attn.head_dim)
+    modeling = sys.modules[type(layer).__module__]
+    with torch.device("cpu"):
+        rotary = getattr(modeling, f"{architecture.class_prefix}RotaryEmbedding")
+        return 2 * len(rotary(layer.self_attn.config).inv_freq)
 
 
 def _stacks(parts: Parts) -> dict[str, list[Any]]:

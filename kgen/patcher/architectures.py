@@ -74,6 +74,11 @@ class Architecture:
         """Whether nothing but the residual add stands between attention and the next norm."""
         return self.norms == Norms() and not (self.multipliers or self.dropouts)
 
+    def after_the_head(self, config: Any) -> tuple[float, float | None]:
+        """What a text model's logits are divided by, and their cap."""
+        divisor = config.logits_scaling if self.multipliers else 1.0
+        return divisor, config.final_logit_softcapping if self.gemma_style else None
+
 
 def _defaults(vocabulary: int, hidden: int, intermediate: int, **others: Any) -> dict[str, Any]:
     sizes = {"vocab_size": vocabulary, "hidden_size": hidden, "intermediate_size": intermediate}

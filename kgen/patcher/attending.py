@@ -7,18 +7,44 @@ import torch
 
 from .architectures import Architecture
 from .plan import Layer
+from .tracing import untraced
 
 CACHE_NAMES = ("cache", "past_key_values")  # the second is the older one
 # They need nothing but the new keys and values.
-_PLAIN_CACHES = ("DynamicCache", "StaticCache", "NoneType")
+_PLAIN_CACHES = ("DynamicCache", "StaticCache")
 
 
-def objection(sizes: Layer, x: torch.Tensor, angles: Any, cache: Any) -> str | None:
-    """`x` is the attention's input."""
-    if type(cache).__name__ not in _PLAIN_CACHES:
-        return f"its cache is a {type(cache).__name__}"
+def objection(sizes: Layer, x: torch.Tensor, angles: Any, cache: Any, index: int) -> str | None:
+    """`x` is the attention's input, and `index` is its layer's."""
+    if cache is not None:
+        if type(cache).__name__ not in _PLAIN_CACHES:
+            return f"its cache is a {type(cache).__name__}"
+        for owner in (cache, *cache.layers[index : index + 1]):
+            if "update" in owner.__dict__ or not _has_stock_update(type(owner)):
+                return "the update of its cache was replaced"
     if x.ndim != 3 or x.shape[2] != sizes.hidden or not all(_fits(sizes, a, x) for a in angles):
         return "its input has the wrong shape"
+    return None
+
+
+@untraced
+def _has_stock_update(kind: Any) -> bool:
+    """Another one may read the arguments that transformers passes along, and `attend` does not."""
+    return getattr(kind.update, "__globals__", {}).get("__name__") == "transformers.cache_utils"
+
+
+def departure_from_config(architecture: Architecture, attention: Any) -> str | None:
+    """transformers' attention functions obey these attributes of the module that they are given."""
+    config = attention.config
+    if not attention.is_causal:
+        return "its attention is not causal"
+    if attention.num_key_value_groups * config.num_key_value_heads != config.num_attention_heads:
+        return "num_key_value_groups was changed"
+    if architecture.windows == "layer_types" and "flash" in str(config._attn_implementation):
+        is_sliding = config.layer_types[attention.layer_idx] == "sliding_attention"
+        window = config.sliding_window if is_sliding else None
+        if getattr(attention, "sliding_window", window) != window:
+            return "sliding_window was changed"
     return None
 
 

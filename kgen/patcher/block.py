@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from . import anatomy, attending, guard, mixture, shards
+from . import anatomy, attending, guard, mixture, probes, shards
 from .anatomy import Branch, Parts
 from .architectures import Architecture
 from .guard import UnsupportedError
@@ -14,7 +14,6 @@ from .kernels import Kernels, KernelSet, Launch
 from .quantized.stacking import apart
 
 _OLDEST_TRANSFORMERS = (5, 17)  # the descriptions are tested from this release on
-_ROPE_FUNCTIONS = ("apply_rotary_pos_emb", "rotate_half")
 _FEWEST_FP8_ROWS = 512  # fewer need narrower tiles, or a split of K, which cannot round a result
 
 
@@ -28,7 +27,6 @@ class Block:
         self.architecture, self.modeling = architecture, sys.modules[type(layer).__module__]
         settings = anatomy.expected_modules(layer, architecture)
         guard.require_stock(*layer.modules())
-        self._functions = guard.Functions(self.modeling, _ROPE_FUNCTIONS)
         parts = anatomy.find(layer, architecture, apart=("qkv", "gate_up"))
         self.sizes = anatomy.measure(parts, architecture)
         self.watch = guard.Watch(layer, settings, shards.WRAPPERS if self.sizes.ranks > 1 else ())
@@ -37,11 +35,19 @@ class Block:
         self._apart, self._passes_on_fp8 = self.sizes.apart, self.sizes.passes_on_fp8
         if self.sizes.ranks > 1:
             anatomy.require_styles(parts, self.sizes)
+        probes.require_layer(layer, kernels, self.sizes)
         self.kernels = KernelSet(kernels, self.sizes.block_kernels(), parts.tensors[0].dtype)
 
     def inspect(self, layer: Any, x: Any) -> Parts | str:
+        """As `parts_of`, for a caller that attends as the config says, with kernels of its own."""
+        parts = self.parts_of(layer, x)
+        if isinstance(parts, str):
+            return parts
+        return attending.departure_from_config(self.architecture, layer.self_attn) or parts
+
+    def parts_of(self, layer: Any, x: Any) -> Parts | str:
         """Or why it cannot stand in for this layer now, on activations like `x`."""
-        if reason := self.watch.change(layer) or self._functions.change():
+        if reason := self.watch.change(layer):
             return reason
         parts = anatomy.find(layer, self.architecture, self._apart)
         if reason := guard.tensors(x, *parts.tensors, *parts.packed) or guard.dtypes(x):
@@ -64,11 +70,17 @@ class Block:
     def run(
         self, launch: Launch, parts: Parts, x: torch.Tensor, attend: Callable[[Any], torch.Tensor]
     ) -> torch.Tensor:
-        attention, mlp = parts.attention, parts.mlp
+        return self.after_attention(launch, parts, x, attend(self.qkv(launch, parts, x)))
+
+    def qkv(self, launch: Launch, parts: Parts, x: torch.Tensor) -> torch.Tensor:
+        attention = parts.attention
         qkv = self._open(launch, "qkv", attention, x, attention.norm_before)
-        if self.sizes.gathers_qkv:
-            qkv = shards.gathered(qkv, attention.opening)
-        x = self._close(launch, "o", attention, x, attend(qkv))
+        return shards.gathered(qkv, attention.opening) if self.sizes.gathers_qkv else qkv
+
+    def after_attention(
+        self, launch: Launch, parts: Parts, x: torch.Tensor, attended: torch.Tensor
+    ) -> torch.Tensor:
+        x, mlp = self._close(launch, "o", parts.attention, x, attended), parts.mlp
         if parts.experts is not None:
             normalized, shared = launch("mlp_norm", x, *mlp.norm_before), []
             if mlp.opening:

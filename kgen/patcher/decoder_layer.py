@@ -1,18 +1,17 @@
 """A decoder layer's forward, for a prompt: kernels around transformers' cache and attention."""
 
 import contextlib
-from functools import partial
 from typing import Any
 
 import torch
 
-from . import attending, guard
+from . import attending, guard, unfused
 from .anatomy import Parts
 from .architectures import Architecture
 from .block import Block
 from .kernels import Kernels, Launch
 from .report import Patch
-from .residual import FusedResidual, LayerArguments
+from .residual import FusedResidual, LayerArguments, checkpoints_itself
 from .swap import Declined, Swap
 
 
@@ -40,6 +39,9 @@ class DecoderLayer(Swap):
             with contextlib.suppress(guard.UnsupportedError):
                 self._residual = FusedResidual(layer, kernels, architecture)
 
+    def objection(self, layer: Any) -> str | None:
+        return super().objection(layer) or checkpoints_itself(layer)
+
     def fall_back(self, patch: Patch, layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
         serve = super().fall_back if self._residual is None else self._residual.serve
         return serve(patch, layer, *arguments, **keywords)
@@ -50,17 +52,23 @@ class DecoderLayer(Swap):
             return Declined("it was called with unusual arguments")
         x, angles = given.pop("hidden_states"), given.pop("position_embeddings")
         cache = next(given.pop(name) for name in attending.CACHE_NAMES if name in given)
-        parts = guard.tensors(x, *angles) or self._block.inspect(layer, x)
+        parts = guard.tensors(x, *angles) or self._block.parts_of(layer, x)
         if isinstance(parts, str):
             return Declined(parts)
-        if reason := attending.objection(sizes, x, angles, cache):
+        if reason := attending.objection(sizes, x, angles, cache, layer.self_attn.layer_idx):
             return Declined(reason)
         launch = self._kernels.launcher(x.dtype, patch.count_call)
         if isinstance(launch, str):
             return Declined(launch)
-        return self._block.run(
-            launch, parts, x, partial(self._attend, launch, parts, angles, cache, given)
-        )
+        qkv = self._block.qkv(launch, parts, x)
+        attended = self._attend(launch, parts, angles, cache, given, qkv)
+        # Gradients may come in through the cache, as in prefix tuning, or the mask or the function.
+        # The cache has its new keys by now, so the layer cannot start again.
+        if reason := guard.tensors(x, attended) or _other_dtype(x, attended):
+            patch.count_fallback(layer, reason)
+            branch = layer.self_attn.o_proj(attended)
+            return unfused.after_attention(layer, sizes.architecture, x, branch)
+        return self._block.after_attention(launch, parts, x, attended)
 
     def _attend(
         self, launch: Launch, parts: Parts, angles: Any, cache: Any, others: Any, qkv: torch.Tensor
@@ -72,3 +80,7 @@ class DecoderLayer(Swap):
         counts = (sizes.heads, sizes.kv_heads, sizes.kv_heads)
         heads = qkv.unflatten(2, (-1, sizes.head_dim)).split_with_sizes(counts, 2)
         return attending.attend(sizes, modeling, attention, heads, rope, angles, cache, others)[0]
+
+
+def _other_dtype(x: torch.Tensor, attended: torch.Tensor) -> str | None:
+    return None if attended.dtype == x.dtype else f"its attention gives {attended.dtype}"

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Protocol
@@ -42,6 +42,7 @@ class Kernels:
     def __init__(self, source: Source) -> None:
         self._source, self._handle = source, tracing.handle_of(self)
         self._slots: dict[tuple[Any, ...], str] = {}
+        self.mismatches: dict[Hashable, str | None] = {}  # what probes found, by the kind of part
 
     def get(self, wanted: str, **dtypes: torch.dtype) -> Found | str:
         """The kernel, or why there is none."""
@@ -77,7 +78,11 @@ class KernelSet:
         self._kernels, self._entries, self.dtype = kernels, entries, dtype
         self._requests = tuple((role, request(**entry)) for role, entry in entries.items())
         self._usual = {role: kernels.require(each, dtype=dtype) for role, each in self._requests}
-        self.names = ", ".join(dict.fromkeys(found.name for found in self._usual.values()))
+        self.names = _names(self._usual)
+
+    def names_in(self, dtype: torch.dtype) -> str:
+        found = self.found(dtype)
+        return "" if isinstance(found, str) else _names(found)
 
     def joined(self, entries: Mapping[str, Any]) -> "KernelSet":
         return KernelSet(self._kernels, {**self._entries, **entries}, self.dtype)
@@ -104,3 +109,7 @@ class KernelSet:
             return found[role].run(*arguments, **keywords)
 
         return launch
+
+
+def _names(kernels: Mapping[str, Found]) -> str:
+    return ", ".join(dict.fromkeys([found.name for found in kernels.values()]))

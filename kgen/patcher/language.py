@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from . import decoder_layer, guard
+from . import decoder_layer, guard, probes
 from .anatomy import activation_of
-from .architectures import identify
+from .architectures import Architecture, identify
 from .kernels import Kernels
 from .layers import Norm
 from .linears import settings
@@ -28,22 +28,30 @@ def swap_for(module: Any, kernels: Kernels) -> Swap | None:
         return SharedInput(module, architecture.qkv, "hidden_states", kernels)
     if role == "MLP" and len(architecture.gate_up) > 1:
         if activation_of(module.act_fn) == "silu":
-            return SiluMlp(module, kernels)
+            return SiluMlp(module, kernels, architecture)
         return SharedInput(module, architecture.gate_up, "x", kernels)
     if role == "SparseMoeBlock":
-        return SparseMlp(module, kernels, architecture)
+        sparse = SparseMlp(module, kernels, architecture)
+        probes.require_experts(module, kernels)
+        return sparse
     return decoder_layer.swap_for(module, kernels, architecture) if role == "DecoderLayer" else None
 
 
 class _Stacked(Swap):
     def __init__(
-        self, module: Any, names: Sequence[str], kernels: Kernels, **parameters: Any
+        self,
+        module: Any,
+        names: Sequence[str],
+        kernels: Kernels,
+        still_called: bool = False,
+        **parameters: Any,
     ) -> None:
         guard.require_stock(module)
         self._names = tuple(names)
         self._stack = Stack(self._linears(module), kernels, **parameters)
         self.kernel_name, paths = self._stack.kernel.name, ("", *self.parts)
-        self.watch = guard.Watch(module, {p: settings(module.get_submodule(p)) for p in paths})
+        watched = {path: settings(module.get_submodule(path)) for path in paths}
+        self.watch = guard.Watch(module, watched, still_called=still_called)
 
     def _linears(self, module: Any) -> list[Any]:
         return [getattr(module, name) for name in self._names]
@@ -54,9 +62,10 @@ class SiluMlp(_Stacked):
 
     parts = ("gate_proj", "up_proj", "act_fn")
 
-    def __init__(self, module: Any, kernels: Kernels) -> None:
+    def __init__(self, module: Any, kernels: Kernels, architecture: Architecture) -> None:
         guard.require_stock(module.act_fn)
         super().__init__(module, self.parts[:2], kernels, epilogue="silu_mul")
+        probes.require_mlp(module, kernels, architecture, "silu")
 
     def attempt(self, patch: Patch, module: Any, /, x: Any) -> Any:
         gated = self._stack.run(patch, self._linears(module), x)
@@ -81,7 +90,7 @@ class SharedInput(_Stacked):
         self, module: Any, names: Sequence[str], input_name: str, kernels: Kernels
     ) -> None:
         self.parts, self._input_name = names, input_name
-        super().__init__(module, names, kernels)
+        super().__init__(module, names, kernels, still_called=True)
 
     def attempt(self, patch: Patch, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
         x, linears = (

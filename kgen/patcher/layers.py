@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import guard, linears
+from . import guard, linears, probes
 from .architectures import Architecture
 from .kernels import Kernels, request
 from .report import Patch
@@ -98,6 +98,7 @@ class Norm(OneInputNorm):
         form = {"hidden_size": len(module.weight), "eps": getattr(module, architecture.eps_name)}
         wanted = request(family, **form, **architecture.norm_parameters, **parameters)
         super().__init__(module, kernels, wanted, architecture.eps_name)
+        probes.require_norm(module, kernels, architecture)
 
     def _out_dtype(self, x: torch.Tensor, weight: torch.Tensor) -> torch.dtype | None:
         return x.dtype if self._rounds_last or weight.dtype == x.dtype else torch.float32

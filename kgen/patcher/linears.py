@@ -13,7 +13,12 @@ from .quantized.stacking import Weights
 
 
 def is_linear(module: Any) -> bool:
-    return type(module) is nn.Linear or type(module) is PackedLinear
+    return is_plain(module) or type(module) is PackedLinear
+
+
+def is_plain(module: Any) -> bool:
+    """compressed-tensors keeps the class, but has other tensors in the place of the weight."""
+    return type(module) is nn.Linear and hasattr(module, "weight")
 
 
 def packing(linear: Any) -> Packing | None:
@@ -40,8 +45,9 @@ def dtype(linear: Any) -> torch.dtype:
 
 def settings(module: Any) -> tuple[str, ...]:
     """Those that its kernel was chosen by, beyond the shapes of its parameters."""
-    is_packed = type(module) is PackedLinear
-    return ("packing", "order_digest", "in_features", "out_features") if is_packed else ()
+    if type(module) is PackedLinear:
+        return ("packing", "order_digest", "in_features", "out_features")
+    return ("act",) if "act" in vars(module) else ()
 
 
 def weights(linears: Sequence[Any]) -> Weights:

@@ -4,6 +4,8 @@ import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import triton
+
 from .guard import UnsupportedError
 from .kernels import FREE_PARAMETERS, Found
 
@@ -24,6 +26,7 @@ class Kernel(NamedTuple):
 
 class Listed:
     def __init__(self, package: str, kernels: Sequence[Kernel]) -> None:
+        _require_mended_interpreter()
         self._prefix, self._kernels = package and f"{package}.", kernels
 
     def find(self, family: str, **parameters: Any) -> Found:
@@ -33,3 +36,16 @@ class Listed:
                 return Found(kernel.name, module.run, module)
         described = ", ".join(f"{name} = {value}" for name, value in parameters.items())
         raise UnsupportedError(f"the manifest has no {family} with {described}")
+
+
+def _require_mended_interpreter() -> None:
+    """As Triton ships it, it cannot run some kernels, and gets bfloat16 wrong in all of them."""
+    if triton.knobs.runtime.interpret:
+        from triton.runtime.interpreter import InterpreterBuilder
+
+        if InterpreterBuilder.create_fma.__module__.startswith("triton."):
+            raise ValueError(
+                "TRITON_INTERPRET is set, and Triton's own interpreter gets these kernels wrong. "
+                "Unset it and use a GPU, or install kgen and first run "
+                "`from kgen.runtime import interpreter; interpreter.mend()`"
+            )

@@ -1,5 +1,6 @@
 """The RMSNorms of architectures that have no description, known by what they compute."""
 
+import contextlib
 import inspect
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import nn
 
 from .kernels import Kernels, request
 from .layers import OneInputNorm
+from .probes import comparison, norm
 
 _SETTING_TYPES = (bool, int, float, str, tuple, type(None))
 _FORMS: tuple[dict[str, Any], ...] = ({}, {"rounding": "llama"}, {"weight_offset": 1})
@@ -39,22 +41,11 @@ def form_of(module: Any) -> dict[str, Any] | None:
         and isinstance(eps, float)
     ):
         return None
-    generator, width = torch.Generator().manual_seed(0), len(module.weight)
-    # Some rows are so small that eps matters, and their mean is not 0.
-    x = torch.randn(2, 3, 4, width, generator=generator, device="cpu") + 0.5
-    x[0] *= eps**0.5
-    x, weight = x.bfloat16(), torch.randn(width, generator=generator, device="cpu").bfloat16()
-    twin = object.__new__(kind)
-    vars(twin).update(vars(module), _parameters={**module._parameters, "weight": weight})
-    try:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            got = kind.forward(twin, x.clone())
-    except (RuntimeError, ValueError, TypeError, IndexError):
-        return None
-    for form in _FORMS if (got.shape, got.dtype) == (x.shape, x.dtype) else ():
-        normalized = x.float() * torch.rsqrt(x.float().square().mean(-1, keepdim=True) + eps)
-        normalized = normalized.bfloat16().float() if "rounding" in form else normalized
-        expected = normalized * (weight.float() + form.get("weight_offset", 0))
-        if (got != expected.bfloat16()).float().mean() < 0.01:
-            return {"hidden_size": width, "eps": eps, **form}
+    with (
+        comparison.unobserved(),
+        contextlib.suppress(RuntimeError, ValueError, TypeError, IndexError),
+    ):
+        for form in _FORMS:
+            if norm.computes(module, eps, form):
+                return {"hidden_size": len(module.weight), "eps": eps, **form}
     return None

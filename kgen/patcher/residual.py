@@ -3,7 +3,9 @@
 import inspect
 from typing import Any
 
-from . import guard
+import torch
+
+from . import guard, probes
 from .architectures import Architecture, identify
 from .kernels import Kernels
 from .layers import Norm
@@ -29,6 +31,11 @@ class LayerArguments:
         return complete if is_sound and not is_renamed else None
 
 
+def checkpoints_itself(layer: Any) -> str | None:
+    is_on = getattr(layer, "gradient_checkpointing", False) and layer.training
+    return "its own forward does the checkpointing" if is_on and torch.is_grad_enabled() else None
+
+
 class FusedResidual(Swap):
     """For a layer that cannot run whole, such as one with an adapter on a projection."""
 
@@ -41,6 +48,10 @@ class FusedResidual(Swap):
         self.kernel_name, self._arguments = self._norm.kernel_name, LayerArguments(layer)
         settings = {"": (), "post_attention_layernorm": (architecture.eps_name,)}
         self.watch = guard.Watch(layer, settings)
+        probes.require_residuals(layer, kernels, architecture)
+
+    def objection(self, layer: Any) -> str | None:
+        return super().objection(layer) or checkpoints_itself(layer)
 
     def attempt(self, patch: Patch, layer: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if (given := self._arguments.by_name(arguments, keywords)) is None:

@@ -17,6 +17,7 @@ class Stack:
         if not all(map(linears.is_linear, members)):
             raise guard.UnsupportedError("its projections are not plain linear layers")
         guard.require_stock(*members)
+        guard.require_unpatched(*members)
         for member in members:
             tensors: list[torch.Tensor] = []
             linears.operands([member], tensors, tensors, local=False)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from . import guard
+from . import guard, recomputation
 from .report import Patch
 
 
@@ -33,15 +34,22 @@ class Swap(ABC):
     def attempt(self, patch: Patch, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
         """The module's result, or Declined. It counts its kernel's calls."""
 
+    def objection(self, module: Any) -> str | None:
+        """What rules out a kernel, whatever the call's arguments are."""
+        return guard.context() or self.watch.change(module)
+
     def serve(self, patch: Patch, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        reason = guard.context() or self.watch.change(module)
+        reason = recomputation.as_in_forward(self, module)
         if reason is None:
             result = self.attempt(patch, module, *arguments, **keywords)
             if not isinstance(result, Declined):
                 return result
             reason = result.reason
-        patch.count_fallback(module, reason)
+        self.count_fallback(patch, module, reason)
         return self.fall_back(patch, module, *arguments, **keywords)
+
+    def count_fallback(self, patch: Patch, module: Any, reason: str) -> None:
+        patch.count_fallback(module, reason)
 
     def fall_back(self, patch: Patch, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
         return type(module).forward(module, *arguments, **keywords)
@@ -62,7 +70,7 @@ class Forward(guard.Transparent):
         self, patch: Patch, module: nn.Module, serve: Callable[..., Any], name: str = "forward"
     ) -> None:
         self._patch, self._serve, self._name = patch, serve, name
-        self._replaced = self._slot(module) in vars(module)
+        self._replaced: Any = None
         # A strong reference would be a cycle, which keeps the weights after `del model`. The heir
         # shares them, and serves whoever keeps this forward but drops its module.
         self._module, self._heir = weakref.ref(module), object.__new__(type(module))
@@ -79,6 +87,8 @@ class Forward(guard.Transparent):
 
     def install(self) -> None:
         module = self.module
+        found = vars(module).get(self._slot(module))
+        self._replaced = getattr(found, "__func__", None)  # unbound, or it would keep the module
         vars(module)[self._slot(module)] = self
         # Each of these copies `__dict__`, and the copy must not go on calling this module.
         vars(module).update(
@@ -95,10 +105,12 @@ class Forward(guard.Transparent):
         state = vars(self.module)
         for name in _ADDED:
             state.pop(name, None)
-        if state.get(self._name) is self and not self._replaced:
+        if state.get(self._name) is self and self._replaced is None:
             del state[self._name]
         for name, value in state.items():
-            if value is self:
+            if value is self and self._replaced is not None:
+                state[name] = MethodType(self._replaced, self.module)
+            elif value is self:
                 state[name] = self.__wrapped__
             elif callable(value) and getattr(value, "__wrapped__", None) is self:
                 functools.update_wrapper(value, self.__wrapped__)
@@ -106,6 +118,10 @@ class Forward(guard.Transparent):
     @property
     def __wrapped__(self) -> MethodType:
         return MethodType(getattr(type(self.module), self._name), self.module)
+
+    @property
+    def __func__(self) -> "_Unbound":
+        return _Unbound(self)
 
     def __getattr__(self, name: str) -> Any:
         """It has the name of the method that it stands for, and for torch.export its code."""
@@ -148,6 +164,33 @@ class Forward(guard.Transparent):
 
     def _slot(self, module: nn.Module) -> str:
         return guard.forward_slot(module) if self._name == "forward" else self._name
+
+
+class _Unbound(guard.Transparent):
+    """A Forward as a function of its module, which compressed-tensors and accelerate wrap."""
+
+    __slots__ = ("_forward",)
+
+    def __init__(self, forward: Forward) -> None:
+        self._forward = forward
+
+    def __call__(self, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        return self._forward._serve(self._forward._patch, module, *arguments, **keywords)
+
+    def __get__(self, module: Any, kind: type | None = None) -> Any:
+        return self if module is None else MethodType(self, module)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Unbound":
+        return self
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._forward.__wrapped__.__func__)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__name__", "__qualname__"):
+            raise AttributeError(name)
+        return getattr(self._forward, name)
 
 
 _ADDED = ("__deepcopy__", "__getstate__", "__prepare_scriptable__", "_replicate_for_data_parallel")

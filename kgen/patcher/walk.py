@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from . import guard, language, layers, linears, other_norms, pairformer
+from . import guard, kernelizing, language, layers, linears, other_norms, pairformer
 from .generation import generate
 from .kernels import Kernels, Source
 from .pairformer import layer as pairformer_layer
@@ -24,6 +24,8 @@ def apply(
             Walk(model, Kernels(source), patch, keep_logits).swap_modules()
         else:
             _swap_modules(model, Kernels(source), patch)
+        patch.require_swaps(training)
+        kernelizing.install(patch, model)
     except BaseException:
         patch.undo()
         raise
@@ -74,7 +76,7 @@ def _swap_pairformer_layers(model: nn.Module, swaps: dict[nn.Module, Swap], patc
 def _swap_for(module: nn.Module, kernels: Kernels, with_linears: bool) -> Swap | None:
     if type(module) is nn.LayerNorm:
         return layers.LayerNorm(module, kernels)
-    if linears.is_linear(module):
+    if type(module) is nn.Linear or linears.is_linear(module):
         return layers.Linear(module, kernels) if with_linears else None
     if swap := language.swap_for(module, kernels):
         return swap

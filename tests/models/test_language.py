@@ -186,6 +186,57 @@ def test_it_generates_the_same_tokens_with_a_cache(tiny_model, device):
         assert torch.equal(model.generate(prompt, max_new_tokens=3, do_sample=False), expected)
 
 
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "proportional", "partial_rotary_factor": 0.5},
+        {"rope_type": "linear", "partial_rotary_factor": 0.5, "factor": 2.0},
+        {"rope_type": "default", "partial_rotary_factor": 0.3},  # of 32, which rounds up to 10
+    ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_each_kind_of_rope_turns_its_own_part_of_a_head(rope, training, tiny_model, device):
+    model = tiny_model("glm4", num_hidden_layers=1, rope_parameters=rope | {"rope_theta": 100.0})
+    prompt = torch.tensor([[5, 9, 2]], device=device)
+    options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+
+    def outcome():
+        return logits(model) if training else model.generate(prompt, **options).logits
+
+    expected = outcome()
+    patch = library.patch(model, training=training, strict=True)
+    assert_same_logits(outcome(), expected)
+    assert any(name.startswith("rope") for name in patch.calls)
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("scheme", ["W4A16", "FP8_DYNAMIC"])
+def test_a_model_that_compressed_tensors_unpacks(scheme, training, tiny_model, tmp_path, device):
+    packer = pytest.importorskip("compressed_tensors")
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
+    model = tiny_model(**sizes).cpu()
+    config = packer.QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"])
+    packer.quantization.apply_quantization_config(model, config)
+    for name, weight in model.named_parameters():
+        if name.endswith(("scale", "zero_point")):
+            weight.data.fill_(0.04 * name.endswith("scale"))
+    compressor = packer.ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(tmp_path)
+    compressor.update_config(tmp_path)
+
+    model, plain = (type(model).from_pretrained(tmp_path).to(device) for _ in range(2))
+    patch = library.patch(model, training=training)
+    for _ in range(2):  # the first call unpacks the weights, and wraps every forward
+        patch.calls.clear()
+        assert_same_logits(logits(model), logits(plain))
+        assert any("rmsnorm" in name for name in patch.calls)
+    patch.undo()
+    patch.calls.clear()
+    assert torch.equal(logits(model), logits(plain)) and not patch.calls
+
+
 def test_a_folder_of_the_first_release_still_patches(tiny_model):
     model = tiny_model(vocab_size=64, intermediate_size=64)
     expected = logits(model)

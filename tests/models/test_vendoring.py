@@ -50,6 +50,13 @@ def test_it_generates_and_trains_without_kgen(project, device):
     subprocess.run([sys.executable, "-c", PROGRAM, device], check=True, env=environment)
 
 
+def test_tritons_own_interpreter_is_refused_with_the_cure(project):
+    program = "import torch, generated.model; generated.model.patch(torch.nn.Linear(2, 3))"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_INTERPRET": "1"}
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, env=environment)
+    assert b"ValueError: TRITON_INTERPRET" in done.stderr and b"interpreter.mend()" in done.stderr
+
+
 def test_it_is_the_very_patcher_and_passes_ruff(project):
     for path in (ROOT / "kgen/patcher").rglob("*.py"):
         name = path.relative_to(ROOT / "kgen/patcher")
@@ -59,18 +66,18 @@ def test_it_is_the_very_patcher_and_passes_ruff(project):
 
 
 def test_its_files_are_checked_kept_and_pruned_like_any_other(project, kgen):
-    guard = Path("generated/model/guard.py")
+    block = Path("generated/model/block.py")
     assert kgen("render", "--check").exit_code == 0
-    edit(guard, "import sys\n", "import sys  # mine\n")
-    assert "changed: generated/model/guard.py" in kgen("render", "--check").stdout
+    edit(block, "import sys\n", "import sys  # mine\n")
+    assert "changed: generated/model/block.py" in kgen("render", "--check").stdout
     kgen("render")
-    (kept,) = guard.parent.glob("guard.py.*.orig")
-    assert "# mine" in kept.read_text() and "# mine" not in guard.read_text()
+    (kept,) = block.parent.glob("block.py.*.orig")
+    assert "# mine" in kept.read_text() and "# mine" not in block.read_text()
 
     Path("generated/model/mine.py").write_text("")
     edit(Path("kgen.toml"), "patcher = true", "patcher = false")
     kgen("render", "--prune")
-    assert [path.name for path in guard.parent.rglob("*.py")] == ["mine.py"]
+    assert [path.name for path in block.parent.rglob("*.py")] == ["mine.py"]
 
 
 def test_it_hides_no_kernel(kgen):

@@ -84,6 +84,13 @@ class PairModule(Swap):
         dtype = layers.form.places["norm"].take(module, "weight").dtype
         self.kernel_name = self._first_kernel_name(plan.request, dtype)
 
+    def objection(self, module: Any) -> str | None:
+        reason = super().objection(module)
+        if reason is None and self._backward:
+            _, *parts = module.modules()
+            return guard.backward_hooks(*parts)
+        return reason
+
     def attempt(self, patch: Patch, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
         given = {**dict(zip(self._names, arguments, strict=False)), **keywords}
         if len(given) < len(arguments) + len(keywords):
@@ -130,8 +137,7 @@ class PairModule(Swap):
         if not self._backward or effect.in_place or getattr(mask, "requires_grad", False):
             return guard.tensors(*tensors) or guard.dtypes(x)
         with torch.no_grad():
-            reason = guard.tensors(*tensors) or guard.dtypes(x)
-        return reason or guard.backward_hooks(*parts)
+            return guard.tensors(*tensors) or guard.dtypes(x)
 
     def launch(self, call: Call, x: torch.Tensor) -> Any:
         result = call.kernel.run(

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from .. import attending
+from .. import attending, probes
 from ..architectures import identify
-from ..guard import Functions, UnsupportedError, autocast_dtype
+from ..guard import UnsupportedError, autocast_dtype
 from ..kernels import Kernels, request
 from ..plan import Layer
 from ..report import Patch
@@ -34,13 +34,10 @@ class Attention(guard.TrainingSwap):
             sys.modules[type(module).__module__],
             LayerArguments(module),
         )
-        self._functions = Functions(self._modeling, ("apply_rotary_pos_emb", "rotate_half"))
+        probes.require_attention(module, kernels, sizes)
         self._kernels, self._request = kernels, request(**plan.layer_kernels(sizes)["rope"])
         dtype = next(each.dtype for each in module.parameters() if each.is_floating_point())
         self.kernel_name = modules.name_of(kernels, self._request, dtype)
-
-    def objection(self, module: Any) -> str | None:
-        return super().objection(module) or self._functions.change()
 
     def attempt(self, patch: Patch, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
         given = self._arguments.by_name(arguments, keywords)
@@ -82,16 +79,15 @@ class Attention(guard.TrainingSwap):
             return reason
         if any(each.requires_grad for each in angles):
             return "its angles need gradients"
-        if reason := attending.objection(self.sizes, x, angles, cache):
+        if reason := attending.objection(self.sizes, x, angles, cache, module.layer_idx):
             return reason
         kernel, sizes = self._kernels.get(self._request, dtype=dtype), self.sizes
         if isinstance(kernel, str):
             return kernel
 
         def rope(q: torch.Tensor, k: torch.Tensor, *turn: torch.Tensor) -> Any:
-            patch.count_call(kernel.name)
             turn = tuple(each if each.dtype == dtype else each.float() for each in turn)
-            return kernel.run(q, k, *turn, *(weight.to(dtype) for weight in norms))
+            return self.launch(patch, kernel, q, k, *turn, *(weight.to(dtype) for weight in norms))
 
         def attend(*heads: torch.Tensor) -> Any:
             return attending.attend(

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from .. import guard
+from ..kernels import Found
 from ..report import Patch
 from ..swap import Declined, Swap
 
@@ -51,25 +52,27 @@ def _child(module: Any, steps: Sequence[str]) -> Any:
 class TrainingSwap(Swap):
     """Its weights may be anywhere when it is made, since a trainer moves and shards them later."""
 
-    def watch_over(self, module: nn.Module, settings: Mapping[str, Sequence[str]]) -> None:
+    name: str  # of its module in the model
+
+    def watch_over(
+        self, module: nn.Module, settings: Mapping[str, Sequence[str]], still_called: bool = False
+    ) -> None:
         """All but the module itself are fused away."""
         self._fused = tuple(tuple(path.split(".")) for path in settings if path)
         guard.require_stock(*map(module.get_submodule, settings))
-        self.watch = guard.Watch(module, settings)
+        self.watch = guard.Watch(module, settings, still_called=still_called)
 
     def objection(self, module: Any) -> str | None:
-        reason = guard.context() or self.watch.change(unwrapped(module))
+        reason = super().objection(unwrapped(module))
         return reason or guard.backward_hooks(*[_child(module, each) for each in self._fused])
 
-    def serve(self, patch: Patch, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        reason = self.objection(module)
-        if reason is None:
-            result = self.attempt(patch, module, *arguments, **keywords)
-            if not isinstance(result, Declined):
-                return result
-            reason = result.reason
-        self.count_fallback(patch, module, reason)
-        return self.fall_back(patch, module, *arguments, **keywords)
-
     def count_fallback(self, patch: Patch, module: Any, reason: str) -> None:
+        patch.list_as_left(self.name, reason)
         patch.count_fallback(module, reason)
+
+    def launch(self, patch: Patch, kernel: Found | str, *arguments: Any) -> Any:
+        if isinstance(kernel, str):
+            return Declined(kernel)
+        patch.count_call(kernel.name)
+        patch.list_as_running(self.name, kernel.name)
+        return kernel.run(*arguments)

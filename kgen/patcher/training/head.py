@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from .. import linears, probes
 from ..architectures import Architecture
-from ..guard import UnsupportedError, backward_hooks, require_stock
+from ..guard import Functions, UnsupportedError, backward_hooks, forward_slot, require_stock
 from ..kernels import Kernels, request
 from ..report import Patch
 from ..swap import Declined, Forward
@@ -40,27 +41,43 @@ class HeadAndLoss(guard.TrainingSwap):
         head = guard.unwrapped(model.lm_head)
         if architecture.experts:
             raise UnsupportedError("its loss has a term for its routers")
-        if type(head) is not nn.Linear or getattr(head, "bias", None) is not None:
+        if not linears.is_plain(head) or head.bias is not None:
             raise UnsupportedError("its head is not a plain linear layer")
         require_stock(head)
-        self.watch_over(model, {"": ()})
+        self.watch_over(model, {"": ()}, still_called=True)
         self.parts = ("lm_head",)
         self._architecture, self._shape = architecture, tuple(head.weight.shape)
         self._names = tuple(inspect.signature(type(model).forward).parameters)[1:]
-        self._settings, self._kernels = self._after_the_head(model), kernels
+        self._settings, self._kernels = architecture.after_the_head(model.config), kernels
         vocabulary, hidden = self._shape
         self._request = request(**plan.loss_kernel(hidden, vocabulary, *self._settings))
-        self._stock_loss = sys.modules["transformers.loss.loss_utils"].ForCausalLMLoss
+        losses = sys.modules["transformers.loss.loss_utils"]
+        self._stock_loss = losses.ForCausalLMLoss
+        self._functions = Functions(losses, ["ForCausalLMLoss"])
+        self._functions.add_calls_of_module(nn.Linear)
+        self._stock_head = nn.Linear.forward
+        probes.require_loss(model, architecture, self._stock_loss)
+        from .outputs import OutputWithoutLogits  # it needs transformers
+
+        self._output = OutputWithoutLogits
         self.kernel_name = modules.name_of(kernels, self._request, head.weight.dtype)
 
     def install(self, patch: Patch, module: Any) -> None:
         super().install(patch, module)
         Forward(patch, module.lm_head, _head_forward).install()
+        if forward_slot(module.model) not in vars(module.model):
+            Forward(patch, module.model, self._backbone_forward).install()
+
+    def _backbone_forward(
+        self, patch: Patch, backbone: Any, /, *given: Any, **keywords: Any
+    ) -> Any:
+        """A trainer like TRL's calls this itself, and never the model's forward with labels."""
+        if backbone.training and _scope.head is None:
+            patch.list_as_left(self.name, "its caller computes the loss outside its forward")
+        return type(backbone).forward(backbone, *given, **keywords)
 
     def serve(self, patch: Patch, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
         """Whoever evaluates, or passes no labels, wants the logits."""
-        if arguments and arguments[0] is model:  # as it unwraps a model, accelerate binds it again
-            arguments = arguments[1:]
         given = dict(zip(self._names, arguments, strict=False))
         has_labels = keywords.get("labels", given.get("labels")) is not None
         is_sound = len(given) == len(arguments) and not any(name in keywords for name in given)
@@ -72,14 +89,16 @@ class HeadAndLoss(guard.TrainingSwap):
         head = model.lm_head
         if type(guard.unwrapped(head)) is not nn.Linear or not isinstance(head.forward, Forward):
             return "its head was replaced or wrapped"
+        if nn.Linear.forward is not self._stock_head:
+            return "Linear.forward was replaced"
         hooks = (*head._forward_hooks.values(), *head._forward_pre_hooks.values())
         if not all(map(guard.is_of_fsdp, hooks)):
             return "a hook is on a module that is fused away"
         if model.loss_function is not self._stock_loss:
             return "it has a loss function of its own"
-        if self._after_the_head(model) != self._settings:
+        if self._architecture.after_the_head(model.config) != self._settings:
             return "the scale or the cap of its logits was changed"
-        return super().objection(model) or backward_hooks(head)
+        return super().objection(model) or self._functions.change() or backward_hooks(head)
 
     def attempt(self, patch: Patch, model: Any, /, labels: Any, **keywords: Any) -> Any:
         as_dict = keywords.get("return_dict")
@@ -100,16 +119,10 @@ class HeadAndLoss(guard.TrainingSwap):
         rest = {name: value for name, value in output.items() if name != "logits"}
         if not isinstance(loss, Declined):
             shape = getattr(count, "shape", ())  # as dividing by it would leave it
-            return type(output)(loss=loss.reshape(shape), **rest)
-        patch.count_fallback(model, loss.reason)
+            return self._output(loss=loss.reshape(shape), **rest)
+        self.count_fallback(patch, model, loss.reason)
         loss = self._stock_loss(output.logits, labels, model.config.vocab_size, **keywords)
         return type(output)(loss=loss, logits=output.logits, **rest)
-
-    def _after_the_head(self, model: Any) -> tuple[float, float | None]:
-        """What the logits are divided by, and their cap."""
-        architecture, config = self._architecture, model.config
-        divisor = config.logits_scaling if architecture.multipliers else 1.0
-        return divisor, config.final_logit_softcapping if architecture.gemma_style else None
 
     def _score(self, patch: Patch, targets: Any, count: Any, head: Any, x: Any) -> Any:
         dtype = guard.computing_dtype(x, [head.weight])
@@ -127,7 +140,7 @@ class HeadAndLoss(guard.TrainingSwap):
                 return Declined("num_items_in_batch is not one number")
             count = count.reshape(())
         arguments = (x, head.weight, targets.to(x.device).reshape(x.shape[:-1]), count)
-        return modules.launch(patch, self._kernels, self._request, {"dtype": dtype}, *arguments)
+        return self.launch(patch, self._kernels.get(self._request, dtype=dtype), *arguments)
 
 
 def _head_forward(patch: Patch, head: Any, /, input: Any) -> Any:

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import anatomy
+from .. import anatomy, probes
 from ..guard import UnsupportedError, autocast_dtype
 from ..kernels import Kernels, KernelSet, Launch
 from ..report import Patch
-from ..residual import LayerArguments
+from ..residual import LayerArguments, checkpoints_itself
 from ..swap import Declined
 from . import guard, plan, sizes
 from .attention import Attention
@@ -31,18 +31,20 @@ class DecoderLayer(guard.TrainingSwap):
         entries = plan.layer_kernels(attention.sizes)
         for role, linears in self._linears(layer).items():
             sizes.require_fit(linears, entries[role])
+        probes.require_layer(layer, kernels, attention.sizes)
         self.parts = [path for path, part in layer.named_modules() if type(part) is nn.Linear]
         self._kernels = KernelSet(kernels, entries, norms[0].weight.dtype)
         self.kernel_name = self._kernels.names
 
     def count_fallback(self, patch: Patch, layer: Any, reason: str) -> None:
         """Its modules then take their own kernels, and count their own fallbacks."""
+        patch.list_as_left(self.name, reason)
 
     def objection(self, layer: Any) -> str | None:
         if reason := super().objection(layer) or self._attention.objection(layer.self_attn):
             return reason
-        if layer.training and getattr(layer, "gradient_checkpointing", False):
-            return "its own forward does the checkpointing"
+        if reason := checkpoints_itself(layer):
+            return reason
         dropouts = (getattr(layer, name) for name in self._architecture.dropouts)
         return "dropout is on" if any(each.training and each.p for each in dropouts) else None
 
@@ -63,8 +65,11 @@ class DecoderLayer(guard.TrainingSwap):
             return Declined("its residual stream is not in the dtype of its products")
         attend = self._attention.prepared(patch, layer.self_attn, x, x.dtype, given)
         launch = self._kernels.launcher(x.dtype, patch.count_call)
-        if isinstance(attend, str) or isinstance(launch, str):
-            return Declined("it has no kernels for this call")
+        if isinstance(attend, str):
+            return Declined(attend)
+        if isinstance(launch, str):
+            return Declined(launch)
+        patch.list_as_running(self.name, self._kernels.names_in(x.dtype), with_parts=True)
 
         product = partial(self._product, launch, layer, operands)
         qkv = product("qkv", x, norms.before_attention)

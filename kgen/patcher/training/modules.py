@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 
+from .. import probes
 from ..architectures import Architecture
 from ..kernels import Kernels, request
+from ..linears import settings
 from ..plan import Layer
 from ..report import Patch
 from ..swap import Declined
@@ -15,6 +17,7 @@ from . import guard, plan, sizes
 class Norm(guard.TrainingSwap):
     def __init__(self, module: Any, kernels: Kernels, architecture: Architecture) -> None:
         self.watch_over(module, {"": (architecture.eps_name,)})
+        probes.require_norm(module, kernels, architecture)
         eps, dtype = getattr(module, architecture.eps_name), module.weight.dtype
         self._request = request(**plan.norm_kernel(architecture, len(module.weight), eps))
         self._kernels, self._rounds_last = kernels, architecture.rounds_last
@@ -30,7 +33,7 @@ class Norm(guard.TrainingSwap):
             return Declined("its input has the wrong shape")
         out_dtype = x.dtype if self._rounds_last or weight.dtype == x.dtype else torch.float32
         dtypes = {"dtype": x.dtype, "weight_dtype": weight.dtype, "out_dtype": out_dtype}
-        return launch(patch, self._kernels, self._request, dtypes, x, weight)
+        return self.launch(patch, self._kernels.get(self._request, **dtypes), x, weight)
 
 
 class GatedMlp(guard.TrainingSwap):
@@ -41,7 +44,8 @@ class GatedMlp(guard.TrainingSwap):
         linears = [getattr(module, name) for name in self._names]
         sizes.require_fit(linears, entry)
         self.parts = (*self._names, layer.architecture.activation)
-        self.watch_over(module, dict.fromkeys(("", *self.parts), ()))
+        self.watch_over(module, {p: settings(module.get_submodule(p)) for p in ("", *self.parts)})
+        probes.require_mlp(module, kernels, layer.architecture, layer.activation)
         self._kernels, self._request = kernels, request(**entry)
         self.kernel_name = name_of(kernels, self._request, linears[0].weight.dtype)
 
@@ -54,7 +58,7 @@ class GatedMlp(guard.TrainingSwap):
             return Declined(dtype)
         if x.shape[-1:] != operands[0][0].shape[1:]:
             return Declined("its input has the wrong shape")
-        gated = launch(patch, self._kernels, self._request, {"dtype": dtype}, x, *operands)
+        gated = self.launch(patch, self._kernels.get(self._request, dtype=dtype), x, *operands)
         return gated if isinstance(gated, Declined) else module.down_proj(gated)
 
 
@@ -65,13 +69,3 @@ def name_of(kernels: Kernels, wanted: str, dtype: torch.dtype, *others: str) -> 
         if not isinstance(found, str):
             return found.name
     return kernels.require(wanted, **dict.fromkeys(("dtype", *others), dtype)).name
-
-
-def launch(
-    patch: Patch, kernels: Kernels, wanted: str, dtypes: dict[str, torch.dtype], *arguments: Any
-) -> Any:
-    kernel = kernels.get(wanted, **dtypes)
-    if isinstance(kernel, str):
-        return Declined(kernel)
-    patch.count_call(kernel.name)
-    return kernel.run(*arguments)

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
 from .. import plan
-from ..anatomy import activation_of
+from ..anatomy import activation_of, rotary_dim
 from ..architectures import Architecture
 from ..guard import UnsupportedError
+from ..linears import is_plain
 
 
 def measure(layer: Any, architecture: Architecture) -> plan.Layer:
@@ -23,7 +23,6 @@ def measure(layer: Any, architecture: Architecture) -> plan.Layer:
     except AttributeError:
         raise UnsupportedError(f"its modules are not those of {type(layer).__name__}") from None
     qkv_bias, o_bias, mlp_bias = (getattr(each, "bias", None) is not None for each in linears)
-    share = config.rope_parameters.get("partial_rotary_factor", 1)
     return plan.Layer(
         architecture=architecture,
         hidden=config.hidden_size,
@@ -31,7 +30,7 @@ def measure(layer: Any, architecture: Architecture) -> plan.Layer:
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
         head_dim=head_dim,
-        rotary_dim=int(head_dim * share) if architecture.partial_rope else head_dim,
+        rotary_dim=rotary_dim(layer, architecture),
         eps=config.rms_norm_eps,
         activation=activation or "",
         qkv_bias=qkv_bias,
@@ -43,7 +42,7 @@ def measure(layer: Any, architecture: Architecture) -> plan.Layer:
 
 def require_fit(linears: Sequence[Any], entry: plan.Entry) -> None:
     """They must be the weights of this GEMM."""
-    if any(type(linear) is not nn.Linear for linear in linears):
+    if not all(map(is_plain, linears)):
         raise UnsupportedError("its projections are not plain linear layers")
     if entry.get("epilogue") == "_mul":
         raise UnsupportedError("no kernel has its activation")

@@ -70,6 +70,8 @@ class Walk:
         except UnsupportedError as reason:
             self._patch.left[name] = str(reason)
             return None
+        if isinstance(swap, guard.TrainingSwap):
+            swap.name = name
         swap.install(self._patch, module)
         self._served.update(parts)
         self._patch.swapped[name] = swap.kernel_name
