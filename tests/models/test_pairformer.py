@@ -233,11 +233,12 @@ def test_a_layer_that_cannot_run_whole_keeps_its_modules_kernels(change, pair, d
     assert patch.calls.total() == 5 and patch.fallbacks.total() + len(patch.left) == 1
 
 
-def test_boltzs_layer_is_one_graph_under_torch_compile(pair, device):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_boltzs_layer_is_one_graph_under_torch_compile(dynamic, pair, device):
     plain, layer = boltz_layer(device)
     z, mask = (tensor[1:, :3, :3] for tensor in pair)
     library.patch(layer, strict=True)
-    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(layer, fullgraph=True, dynamic=dynamic, backend="aot_eager")
     torch.testing.assert_close(compiled(z, mask), plain(z, mask), **CLOSE)
 
 

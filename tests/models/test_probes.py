@@ -9,9 +9,6 @@ import pytest
 import torch
 
 import kgen as library
-from kgen.patcher import probes
-from kgen.patcher.architectures import identify
-from kgen.patcher.guard import UnsupportedError
 from kgen.patcher.probes import comparison
 
 transformers = pytest.importorskip("transformers")
@@ -103,13 +100,6 @@ def test_a_new_weight_shows_though_it_starts_neutral(edited):
 )
 def test_a_changed_loss_is_left(old, new, edited):
     assert_left_alone(edited("llama", old, new), "LlamaForCausalLM", training=True)
-
-
-@pytest.mark.parametrize("text", ["self.embed_tokens(input_ids)", "self.norm(hidden_states)"])
-def test_a_change_around_the_layers_is_found(text, edited):
-    model = edited("llama", text, f"{text} * 1.01")
-    with pytest.raises(UnsupportedError, match="LlamaForCausalLM does not compute"):
-        probes.require_model(model, identify(model)[0], "model")
 
 
 def test_other_text_for_the_same_math_is_swapped(edited):

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -47,10 +46,8 @@ class Layer(Swap):
         self._swaps = swaps
         self._names = tuple(inspect.signature(type(module).forward).parameters)[1:]
         self._inputs = _ALL_INPUTS if "s" in self._names else _PAIR_INPUTS
-        self._home = sys.modules[_HOME]
         if self._names != (*self._inputs, *_OPTIONS) or not _is_wired_as_ours(module, self._inputs):
             raise guard.UnsupportedError("its forward is not the one that kgen knows")
-        self._dropout = self._home.get_dropout_mask
         self.watch = guard.Watch(module, dict.fromkeys(["", *_STEPS], ()))
         self.kernel_name = ", ".join(swap.kernel_name for swap in swaps.values())
 
@@ -61,8 +58,6 @@ class Layer(Swap):
         )
         if len(given) < len(arguments) + len(keywords) or not is_whole:
             return Declined("it was called with unusual arguments")
-        if self._home.get_dropout_mask is not self._dropout:
-            return Declined("get_dropout_mask was replaced")
         if module.training and module.dropout:
             return Declined("it computes something else in training")
         if reason := guard.tensors(given["z"]) or guard.dtypes(given["z"]):

@@ -267,7 +267,8 @@ def broadcasts(mask: torch.Tensor | None, x: torch.Tensor) -> bool:
     if mask is None:
         return True
     pairs = zip(reversed(mask.shape), reversed(x.shape[:-1]), strict=False)
-    return mask.ndim < x.ndim and not mask.is_complex() and all(m in (1, n) for m, n in pairs)
+    # torch.compile finds no symbolic size `in` a tuple.
+    return mask.ndim < x.ndim and not mask.is_complex() and all(m == 1 or m == n for m, n in pairs)
 
 
 def _settings(module: nn.Module) -> list[str]:

@@ -6,8 +6,8 @@ formula in torch. No kernel runs, and the model is only read. A mismatch raises 
 
 from .attention import require_attention
 from .layer import require_layer, require_residuals
+from .loss import require_loss
 from .mlp import require_experts, require_mlp
-from .model import require_loss, require_model
 from .norm import require_norm
 
 __all__ = [
@@ -16,7 +16,6 @@ __all__ = [
     "require_layer",
     "require_loss",
     "require_mlp",
-    "require_model",
     "require_norm",
     "require_residuals",
 ]
