@@ -80,11 +80,11 @@ def test_generate_runs_on_transformers_shards(tiny_model, kgen, tmp_path, monkey
 UNEVEN = """
 import datetime, os, torch, torch.distributed as dist, transformers, kgen
 from transformers.distributed import DistributedConfig
-from kgen.patcher.generation import session, steps
+from kgen.patcher.generation import session, store
 
 rank, patience = int(os.environ["RANK"]), datetime.timedelta(seconds=120)
-store = dist.FileStore("store", 2)
-dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=patience)
+files = dist.FileStore("store", 2)
+dist.init_process_group("gloo", store=files, rank=rank, world_size=2, timeout=patience)
 load, ids = transformers.AutoModelForCausalLM.from_pretrained, torch.tensor([[7, 11, 3]])
 expected = load("model").generate(ids, max_new_tokens=3)
 options = {"max_new_tokens": 9, "eos_token_id": int(expected[0, -1])}
@@ -96,10 +96,10 @@ class Streamer:
 
 released, release = [], session.Session.release
 session.Session.release = lambda self: released.append(release(self))
-steps._KEPT_SHARE, steps._SPARE_SHARE = 100, 1e-6
+store._KEPT_SHARE, store._SPARE_SHARE = 100, 1e-6
 # Left to itself, the first rank would have no room for the step past the end, or wait before it.
 for room, streamer in ((2, None), (8, Streamer())):
-    steps._FEWEST_STEPS = 8 if rank else room
+    store._FEWEST_STEPS = 8 if rank else room
     got = model.generate(ids, **options, streamer=None if rank else streamer)
     assert torch.equal(got, expected)
     dist.all_gather_object(calls := [None, None], patch.calls)

@@ -16,7 +16,8 @@ from . import callbacks, loop, stock
 from .binding import Binding
 from .choice import Chooser
 from .decoder import Decoder, Inspected, recognize
-from .steps import Idle, Steps
+from .steps import Steps
+from .store import Store
 
 _MODES = ("greedy_search", "sample")
 # A step either takes these into account, or transformers uses them only for the prompt.
@@ -73,7 +74,7 @@ def _mode_keywords(patch: Patch, model: Any, /, method: Any, *others: Any) -> An
 
 class Generate:
     def __init__(self, binding: Binding) -> None:
-        self._binding, self._idle = binding, list[Idle]()
+        self._binding, self._sessions = binding, Store()
 
     def __call__(self, patch: Patch, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if reason := guard.context() or _unusual_mode(model, arguments, keywords):
@@ -95,7 +96,7 @@ class Generate:
         custom = callbacks.find_custom(processors, criteria, streamer)
         chooser = Chooser(patch, sampling, processors, config)
         with torch.cuda.device(input_ids.get_device()):
-            steps = Steps(patch, decoder, self._idle, seen, keywords, max_length, custom)
+            steps = Steps(patch, decoder, self._sessions, seen, keywords, max_length, custom)
             sequences = loop.run(steps, chooser, input_ids, criteria, config, streamer)
         if not config.return_dict_in_generate:
             return sequences

@@ -93,7 +93,7 @@ class _Probe:
         """As the head's kernel defines them."""
         x, offset = self._outputs[-1], int(self._decoder.architecture.gemma_style)
         x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self._decoder.sizes.eps)
-        return (x * (self._backbone.norm.weight + offset)) @ self._model.lm_head.weight.T
+        return torch.matmul(x * (self._backbone.norm.weight + offset), self._model.lm_head.weight.T)
 
     def _attends_alike(self) -> bool:
         """Whether the eager function computes what the attention kernel does."""

@@ -1,30 +1,19 @@
 """The logits for each token of one call of `generate`, from the decode step wherever it serves."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from .. import guard, shards
 from ..attending import CACHE_NAMES
 from ..report import Patch
-from . import caches, graphs, prompt, stock
+from . import caches, prompt, stock, store
 from .callbacks import Custom
 from .decoder import Decoder, Inspected
-from .graphs import Pool
 from .padding import Padding
 from .session import Session
 
 _PLAIN_KEYWORDS = {*CACHE_NAMES, "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
-_SPARE_SHARE = 1 / 16  # of the weights and the cache: the most room for later tokens
-_KEPT_SHARE = 1 / 8  # of the weights: the largest session that stays, with its graphs
-_FEWEST_STEPS = 16
-
-
-class Idle(NamedTuple):
-    """What one call leaves for the next."""
-
-    session: Session | None = None
-    pool: Pool | None = None
 
 
 class Steps:
@@ -32,22 +21,20 @@ class Steps:
         self,
         patch: Patch,
         decoder: Decoder,
-        idle: list[Idle],
+        sessions: store.Store,
         seen: Inspected,
         keywords: dict[str, Any],
         max_length: int,
         custom: Custom,
     ) -> None:
-        """`keywords` are transformers' for the model. `idle` is shared by all calls."""
-        self._patch, self._decoder, self._idle = patch, decoder, idle
+        """`keywords` are transformers' for the model."""
+        self._patch, self._decoder, self._sessions = patch, decoder, sessions
         self._seen, self._model = seen, seen.model
         self._keywords, self._max_length = keywords, max_length
         self._session: Session | None = None
         self._is_declined = False
         self._loaded_length = 0
         self._storages: list[torch.UntypedStorage] = []
-        # A tied head is the embedding, and counts once.
-        self._weight_bytes = sum({w.data_ptr(): w.nbytes for w in seen.weights}.values())
         # Often only one rank has a streamer, but all must issue the same collectives.
         self.custom = Custom(*map(bool, shards.largest(custom, seen.group, seen.norm_weight)))
         self._has_callbacks, self._owes_cache = any(self.custom), caches.is_passed_in(self._cache)
@@ -89,8 +76,11 @@ class Steps:
             return self._logits_of(self._model(**inputs, return_dict=True))
 
     def finish(self, returns_cache: bool, undone: int) -> None:
-        """The last `undone` steps do not count."""
-        self._close(returns_cache or self._owes_cache, undone)
+        """End any session. Its last `undone` steps do not count."""
+        session, self._session = self._session, None
+        if session is not None:
+            length = session.length - undone if returns_cache or self._owes_cache else 0
+            self._sessions.put(session, self._seen, self._cache, length)
 
     def _continued(self, input_ids: torch.Tensor) -> torch.Tensor | None:
         """The logits from the open session, if it serves one more step."""
@@ -100,7 +90,7 @@ class Steps:
             return None
         logits = self._step(session, input_ids)
         # Only now, so that the GPU works while the host looks for what a callback has changed.
-        if self._has_callbacks and self._key(self._inspect(), len(input_ids)) != session.key:
+        if self._has_callbacks and self._has_changed(session, len(input_ids)):
             self._hand_back(undone=1)
             return None
         return logits
@@ -121,26 +111,8 @@ class Steps:
         """End the session, and leave all as the model's forward needs it for the next token."""
         if self._session is not None:
             steps = self._session.length - undone - self._loaded_length
-            self._close(is_needed=True, undone=undone)
+            self.finish(returns_cache=True, undone=undone)
             self._advance({}, steps)
-
-    def _close(self, is_needed: bool, undone: int) -> None:
-        """End the session. If the cache `is_needed`, it gets all but the last `undone` steps."""
-        session, self._session = self._session, None
-        if session is None:
-            return
-        length, is_kept = session.length - undone, False
-        # NCCL cannot destroy a process group while a graph holds its collectives.
-        may_stay = self._seen.group is None and session.nbytes <= self._weight_bytes * _KEPT_SHARE
-        try:
-            is_kept = session.unload(self._cache, length, may_stay) if is_needed else may_stay
-        finally:
-            if self._seen.norm_weight.is_cuda:  # the next call may be on another stream
-                torch.cuda.current_stream().synchronize()
-            if not is_kept:
-                session.release()
-            self._idle[:] = [Idle(session if is_kept else None, session.pool)]
-            graphs.destroy_unused()
 
     @property
     def _cache(self) -> Any:
@@ -177,15 +149,19 @@ class Steps:
     def _inspect(self) -> Inspected | str:
         return guard.context() or self._decoder.inspect(self._model)
 
+    def _has_changed(self, session: Session, batch: int) -> bool:
+        if isinstance(seen := self._inspect(), str):
+            return True
+        return store.key(self._decoder, seen, self._cache, batch) != session.key
+
     def _take_over(self, batch: int, steps_left: int) -> None:
         """From the model's own forward, unless that has left something that the step cannot use."""
         length, mask = self._cache.get_seq_length(), self._keywords.get("attention_mask")
-        seen = self._seen
         if self._has_callbacks:
             found = stock.cache_mismatch(self._cache) or self._inspect()
             if isinstance(found, str):
                 return self._decline(found)
-            seen = self._seen = found
+            self._seen = found
         if not length:
             return self._decline("its cache does not hold the prompt")
         if reason := self._cache_objection(batch):
@@ -193,7 +169,7 @@ class Steps:
         if mask is not None and mask.shape != (batch, length + 1):
             return self._decline("its attention mask does not cover its cache")
         padding = None if mask is None else Padding(mask[:, :length])
-        if padding and not padding.is_left and seen.has_flash_window:
+        if padding and not padding.is_left and self._seen.has_flash_window:
             return self._decline("FlashAttention's window leaves out padding in mid-row")
         self._open(batch, length, steps_left, padding)
 
@@ -202,42 +178,13 @@ class Steps:
         self._patch.count_fallback(self._model, reason)
 
     def _open(self, batch: int, length: int, steps_left: int, padding: Padding | None) -> Session:
-        seen, key = self._seen, self._key(self._seen, batch)
-        (session, pool), needed = self._take_idle(), length + min(steps_left, _FEWEST_STEPS)
-        if session is None or session.key != key or session.capacity < max(needed, length + 1):
-            capacity = self._capacity(batch, length, max(steps_left, 1))
-            session = Session(self._decoder, seen, batch, capacity, key, pool)
+        seen = self._seen
+        session = self._sessions.take(self._decoder, seen, self._cache, (batch, length), steps_left)
         if self._has_callbacks:  # one that replaces a weight must not free it under the graph
             self._storages = [weight.untyped_storage() for weight in seen.weights]
         session.load(self._cache, padding, self._positions(batch))
         self._session, self._loaded_length = session, length
         return session
-
-    def _capacity(self, batch: int, length: int, steps_left: int) -> int:
-        """The same on all ranks, since it decides which steps run ahead and which are captured."""
-        seen, sizes = self._seen, self._decoder.sizes
-        like, heads = seen.norm_weight, sizes.local_heads[1]
-        token_bytes = 2 * len(seen.layers) * batch * heads * sizes.head_dim * like.itemsize
-        spare = max(int((self._weight_bytes / token_bytes + length) * _SPARE_SHARE), _FEWEST_STEPS)
-        capacity = min(caches.rounded(length + steps_left), length + spare)
-        return shards.largest([capacity], seen.group, like)[0]
-
-    def _key(self, seen: Inspected | str, batch: int) -> object:
-        """All that a session's graphs rely on."""
-        if isinstance(seen, str):
-            return seen
-        like = seen.norm_weight
-        return (
-            [(weight.data_ptr(), weight.stride()) for weight in seen.weights],
-            (self._decoder, batch, like.dtype, like.device, torch.is_inference_mode_enabled()),
-            (seen.attentions, seen.multipliers, caches.slots(self._cache, 2**31)),
-        )
-
-    def _take_idle(self) -> Idle:
-        try:
-            return self._idle.pop()  # in one step, since another thread may want it too
-        except IndexError:
-            return Idle()
 
     def _positions(self, batch: int) -> torch.Tensor:
         """Of the next tokens, as the model's rotary embedding takes them."""

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import kgen
-from kgen.patcher.generation import steps
+from kgen.patcher.generation import store
 
 
 @pytest.fixture
@@ -29,4 +29,4 @@ def pair(tiny_model):
 @pytest.fixture
 def kept_sessions(monkeypatch):
     """A tiny model too keeps its KV cache and graphs for the next call."""
-    monkeypatch.setattr(steps, "_KEPT_SHARE", 100)
+    monkeypatch.setattr(store, "_KEPT_SHARE", 100)

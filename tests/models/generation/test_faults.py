@@ -132,7 +132,7 @@ def saved_model(tiny_model, tmp_path):
 PRELUDE = """
 import contextlib, gc, weakref, torch, transformers, kgen
 from generating import GREEDY, assert_generates_alike, with_cache
-from kgen.patcher.generation import decoder, graphs, steps
+from kgen.patcher.generation import decoder, graphs, store
 
 def load(patched=True):
     model = transformers.AutoModelForCausalLM.from_pretrained("model").cuda()
@@ -140,7 +140,7 @@ def load(patched=True):
         kgen.patch(model, strict=True)
     return model
 
-steps._KEPT_SHARE = 100
+store._KEPT_SHARE = 100
 plain, ids = load(patched=False), torch.tensor([[7, 11, 3, 8, 4]], device="cuda")
 captured, end_capture = [], torch.cuda.CUDAGraph.capture_end
 
@@ -194,7 +194,7 @@ OUT_OF_MEMORY = """
 from kgen.patcher.generation import caches, session
 
 model, total = load(), torch.cuda.get_device_properties(0).total_memory
-steps._KEPT_SHARE, rows, length = 0, 16, 4096  # 16 MiB of keys in each layer
+store._KEPT_SHARE, rows, length = 0, 16, 4096  # 16 MiB of keys in each layer
 ids = torch.randint(1, 96, (rows, length + 1), device="cuda")
 past = torch.randn(2, 2, rows, 2, length, 32, device="cuda")
 

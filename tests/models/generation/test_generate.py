@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 
 import kgen
 from kgen.patcher.architectures import ARCHITECTURES
-from kgen.patcher.generation import angles, session, steps
+from kgen.patcher.generation import angles, session, store
 
 transformers = pytest.importorskip("transformers")
 
@@ -94,9 +94,8 @@ def test_each_architecture_gives_transformers_tokens(model_type, pair, prompt, o
 @pytest.mark.parametrize(
     "model_type", [name for name in CAUSAL if name not in ("gemma2", "ministral3")]
 )
-def test_a_plain_prompt_needs_no_forward(model_type, pair, prompt, monkeypatch):
+def test_a_plain_prompt_needs_no_forward(model_type, pair, prompt, kept_sessions):
     """On a GPU, the second call captures it and the third replays it."""
-    monkeypatch.setattr(steps, "_KEPT_SHARE", 100)
     model, patch, plain = pair(model_type, **VARIANTS.get(model_type, {}))
     for tokens in (4, 3, 1) if model.device.type == "cuda" or model_type == "llama" else (4,):
         options = {"input_ids": prompt["input_ids"][:, -tokens:] + 1, **GREEDY, **EVERYTHING}
@@ -175,8 +174,8 @@ def test_frequencies_that_change_with_the_length(model_type, options, pair, prom
 
 
 def test_a_context_outgrows_its_cache_and_its_angles(pair, prompt, monkeypatch):
-    monkeypatch.setattr(steps, "_FEWEST_STEPS", 3)
-    monkeypatch.setattr(steps, "_SPARE_SHARE", 1e-6)
+    monkeypatch.setattr(store, "_FEWEST_STEPS", 3)
+    monkeypatch.setattr(store, "_SPARE_SHARE", 1e-6)
     for module in (angles, session):
         monkeypatch.setattr(module, "STEPS", 2)
     model, patch, plain = pair("gemma3_text", **WINDOWS | {"sliding_window": 9})
@@ -289,8 +288,7 @@ def test_embeddings_in_place_of_tokens(pair, prompt):
     assert step_count(patch) == 3
 
 
-def test_later_calls_meet_no_stale_graph(pair, prompt, tiny_model, monkeypatch):
-    monkeypatch.setattr(steps, "_KEPT_SHARE", 100)  # so that a tiny model keeps its session too
+def test_later_calls_meet_no_stale_graph(pair, prompt, kept_sessions):
     model, patch, plain = pair()
 
     def check(**options):

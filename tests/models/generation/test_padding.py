@@ -4,7 +4,7 @@ import pytest
 import torch
 from generating import EVERYTHING, GREEDY, WINDOWS, cache_of, step_count, transformers, with_cache
 
-from kgen.patcher.generation import steps
+from kgen.patcher.generation import store
 
 
 def assert_same(got, expected):
@@ -32,8 +32,8 @@ def test_padding_on_the_right_and_in_mid_row(has_config, tokens, pair, device):
 
 
 def test_a_batchs_second_turn_outgrows_its_cache(pair, device, monkeypatch):
-    monkeypatch.setattr(steps, "_FEWEST_STEPS", 2)
-    monkeypatch.setattr(steps, "_SPARE_SHARE", 1e-6)
+    monkeypatch.setattr(store, "_FEWEST_STEPS", 2)
+    monkeypatch.setattr(store, "_SPARE_SHARE", 1e-6)
     model, patch, plain = pair("gemma3_text", **WINDOWS | {"sliding_window": 7})
     first, second = torch.tensor([[[5, 9, 2], [7, 3, 8]], [[0, 0, 4], [6, 1, 9]]], device=device)
 
