@@ -1,7 +1,7 @@
 """Checks that transformers computes, around its layers, what the loop takes it to compute.
 
 A vendored folder outlives the release that it was written for. So the model's own code runs once,
-on the CPU and in float32, on copies of its modules that have small weights and no layers' work.
+on the CPU and in float64, on copies of its modules that have small weights and no layers' work.
 That costs no GPU time, leaves nothing to rounding, and changes nothing in the model.
 """
 
@@ -45,10 +45,10 @@ class _Probe:
         backbone.norm._parameters["weight"] = self._normal(width)
         self._model.lm_head = head = nn.Linear(width, _TOKENS, bias=False, device="meta")
         # The logits range from where a cap does nothing to where it does much.
-        scales = torch.logspace(-1, 2, _TOKENS, dtype=torch.float32)[:, None] / width**0.5
+        scales = torch.logspace(-1, 2, _TOKENS, dtype=torch.float64)[:, None] / width**0.5
         head._parameters["weight"] = self._normal(_TOKENS, width) * scales
         # And the last norm's inputs from where its eps decides to where it does not.
-        scales = torch.logspace(-4, 1, _TOKENS, dtype=torch.float32)[:, None]
+        scales = torch.logspace(-4, 1, _TOKENS, dtype=torch.float64)[:, None]
         self._outputs = [self._normal(1, _TOKENS, width) * scales for _ in backbone.layers]
 
     def differing_part(self) -> str | None:
@@ -109,7 +109,7 @@ class _Probe:
         return _is_close(mixed.transpose(1, 2), weights @ v)
 
     def _normal(self, *shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=self._random, dtype=torch.float32)
+        return torch.randn(shape, generator=self._random, dtype=torch.float64)
 
 
 def _stand_in(module: Any) -> Any:

@@ -40,7 +40,8 @@ class Reader:
         self._decoder, self.graph = decoder, Graph(decoder.kernels, like, pool)
         self._ids = like.new_zeros(shape, dtype=torch.int64)
         self._last = like.new_zeros(1, dtype=torch.int64)
-        self._places = None if pool is None else torch.arange(shape[1], device=like.device)
+        tail = torch.arange(shape[1], device=like.device)[-_ROUND_TOKENS:]  # where padding can lie
+        self._tail = None if pool is None else tail
         table = (2, *shape, decoder.sizes.rotary_dim // 2)
         kinds = {each.rope for each in seen.attentions if each.rope is not None}
         self._angles = {kind: like.new_zeros(table, dtype=torch.float32) for kind in kinds}
@@ -64,13 +65,13 @@ class Reader:
 
     def _run(self, seen: Inspected, rings: Sequence[Pair], launch: Launch) -> torch.Tensor:
         angles = {kind: tables.unbind() for kind, tables in self._angles.items()}
-        is_padding = None if self._places is None else (self._places > self._last)[:, None, None]
+        is_padding = None if self._tail is None else (self._tail > self._last)[:, None, None]
 
         def attend(index: int, parts: Parts, attention: Attention, qkv: torch.Tensor) -> Any:
             sizes, (heads, kv_heads) = self._decoder.sizes, self._decoder.sizes.local_heads
             qkv = qkv.view(*self._ids.shape, -1, sizes.head_dim)
             if is_padding is not None:  # attention gives it a weight of 0, but 0 * inf is NaN
-                qkv.masked_fill_(is_padding, 0)
+                qkv[:, -_ROUND_TOKENS:].masked_fill_(is_padding, 0)
             q, k, v = qkv.split_with_sizes((heads, kv_heads, kv_heads), 2)
             if attention.rope is not None:
                 q, k = launch("rope", q, k, *angles[attention.rope], *parts.head_norms)
