@@ -208,7 +208,7 @@ def answer(cache):
     model.generate(ids, attention_mask=torch.ones_like(ids), **GREEDY, **with_cache(cache))
 
 def starved(function):
-    def run(first, *others):
+    def run(first, *others, **keywords):
         if not hoard:
             hoard.append(dict(vars(first)))  # so that a layer's old keys make no room
             torch.cuda.empty_cache()
@@ -216,7 +216,7 @@ def starved(function):
             with contextlib.suppress(torch.OutOfMemoryError):
                 while True:
                     hoard.append(torch.empty(2**21, dtype=torch.uint8, device="cuda"))
-        return function(first, *others)
+        return function(first, *others, **keywords)
     return run
 
 answer(whole := new_cache())
