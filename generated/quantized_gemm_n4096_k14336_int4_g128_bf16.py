@@ -26,7 +26,7 @@
 # fp8_activations = false
 # fp8_input = false
 # fp8_output = false
-# checksum = "7885bb8c1b991cd3"
+# checksum = "bfca32c27c9e1c24"
 # ///
 """A linear layer from 14336 to 4096 features, with int4 weights.
 
@@ -121,8 +121,8 @@ class RowTile(NamedTuple):
 
 
 ROW_TILES = {
-    "h100": RowTile(4, 4096, 4, 4, True),  # heuristic
-    "portable": RowTile(8, 4096, 4, 4, False),  # heuristic
+    "h100": RowTile(4, 4096, 4, 2, True),  # heuristic
+    "portable": RowTile(8, 4096, 4, 2, False),  # heuristic
 }
 
 

@@ -9,6 +9,9 @@ from kgen.kit import fields
 from kgen.kit.family import Bucket, Stage, next_power_of_two, num_warps_field, pdl_field
 from kgen.kit.targets import Target
 
+# Unrolled further, Triton 3.9 unpacks so many at once that half as many programs fit.
+_MOST_INTEGER_STEPS = 2
+
 
 @dataclass(frozen=True)
 class RowTile:
@@ -59,6 +62,8 @@ class RowStage(Stage[RowTile]):
         p = self._parameters
         steps = -(-p.k // block_k)
         is_unrolled = steps * rows_of_b <= 32 and not (p.gated and p.packing.is_integer)
+        if is_unrolled and p.packing.is_integer:
+            steps = min(steps, _MOST_INTEGER_STEPS)
         return RowTile(
             block_n=min(rows_of_b // p.products, next_power_of_two(p.columns)),
             block_k=block_k,
