@@ -126,13 +126,12 @@ class Decoder:
             return reason
         if not len(layers) == config.num_hidden_layers == len(self._blocks):
             return "layers were added or removed"
-        attentions = [layer._modules["self_attn"] for layer in layers]
-        if [attention.layer_idx for attention in attentions] != list(range(len(layers))):
+        if [layer.self_attn.layer_idx for layer in layers] != list(range(len(layers))):
             return "its layers were reordered"
         if reason := stock.attention_mismatch(self.modeling, config._attn_implementation):
             return reason
-        if getattr(config, "use_bidirectional_attention", False) or not all(
-            getattr(each, "is_causal", True) for each in (config, *attentions)
+        if getattr(config, "use_bidirectional_attention", False) or not getattr(
+            config, "is_causal", True
         ):
             return "its attention is not causal"
         if backbone.embed_tokens.max_norm is not None:
