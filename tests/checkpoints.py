@@ -56,18 +56,18 @@ def gptq(bits=4, group_size=32, sym=False, desc_act=False, checkpoint_format="gp
         packed.pack(linear, scales.float(), zeros, groups)
         tensors, twin = packed.state_dict(), packed(torch.eye(k)).T
         if checkpoint_format == "gptq_v2":
-            tensors["qzeros"] = tensors["qzeros"] + 0x11111111
+            tensors["qzeros"] = tensors["qzeros"] + (0x11111111 if bits == 4 else 0x01010101)
         return tensors | {"scales": tensors["scales"].half()}, twin
 
     return config, pack
 
 
-def awq(group_size=32):
-    config = {"quant_method": "awq", "bits": 4, "version": "GEMM", "zero_point": True, **locals()}
+def awq(group_size=32, zero_point=True):
+    config = {"quant_method": "awq", "bits": 4, "version": "GEMM", **locals()}
     theirs = makers_module("awq.modules.linear.gemm")
 
     def pack(weight):
-        linear, scales, zeros = on_a_grid(weight, 4, group_size, is_symmetric=False)
+        linear, scales, zeros = on_a_grid(weight, 4, group_size, not zero_point)
         factors = {"scales": scales.T.float(), "zeros": zeros.T}
         packed = theirs.WQLinear_GEMM.from_linear(linear, 4, group_size, **factors)
         twin = theirs.dequantize_gemm(packed.qweight, packed.qzeros, packed.scales, 4, group_size)

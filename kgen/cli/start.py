@@ -63,8 +63,10 @@ def _entries(
         others = ["all but its language model"] * (document.model_type != document.text_type)
         if trains and document.scheme:
             raise KgenError("--training is not for a quantized model")
-        trained = training.entries(document) if trains else []
-        return [*kernels.entries(model, ranks), *trained], [*others, *kernels.left(model)]
+        planned = kernels.entries(model, ranks) + (training.entries(document) if trains else [])
+        if document.has_adapter and ranks == 1:
+            planned += survey.projections(document, planned)
+        return planned, [*others, *kernels.left(model)]
     if ranks > 1:
         raise KgenError(f"--tp: kgen has no description of how to shard {document.model_type}")
     if protein := proteins.configured(document):

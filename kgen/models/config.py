@@ -13,7 +13,13 @@ from kgen.models import experts
 from kgen.patcher.architectures import ARCHITECTURES, MULTIMODAL, Architecture
 from kgen.patcher.checkpoints import quant_methods
 from kgen.patcher.checkpoints.errors import CheckpointError
-from kgen.patcher.checkpoints.repository import CONFIG, Repository, dtype_of_weights, is_hub_id
+from kgen.patcher.checkpoints.repository import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    Repository,
+    dtype_of_weights,
+    is_hub_id,
+)
 from kgen.patcher.checkpoints.scheme import Scheme
 from kgen.patcher.plan import ACTIVATIONS
 
@@ -83,6 +89,7 @@ class Document:
     text_type: str
     dtype: DType
     scheme: Scheme | None = None  # if it is quantized
+    has_adapter: bool = False
 
     @property
     def is_described(self) -> bool:
@@ -96,7 +103,11 @@ def load(source: str, dtype: str | None = None, revision: str | None = None) -> 
 def read(source: str, dtype: str | None = None, revision: str | None = None) -> Document:
     with within("--dtype"):
         override = {} if dtype is None else {"dtype": DType.parse(dtype)}
-    path, repository = _locate(source, revision)
+    given = _repository(source, revision)
+    with _reading(source):
+        repository = given.base() if given else None
+        has_adapter = bool(given and given.find(ADAPTER_CONFIG))
+    path = repository.folder / CONFIG if repository else Path(source).expanduser()
     text = files.read_settings(path, _MAX_BYTES)
     with _reading(source):
         raw: Any = files.parse_json(text)
@@ -115,7 +126,7 @@ def read(source: str, dtype: str | None = None, revision: str | None = None) -> 
             raise KgenError("is quantized, which needs --dtype float16 or bfloat16")
     if scheme and stored:
         scheme = scheme.with_tensors(stored)
-    return Document(source, raw, keys, text_keys, model_type, text_type, found, scheme)
+    return Document(source, raw, keys, text_keys, model_type, text_type, found, scheme, has_adapter)
 
 
 def describe(document: Document) -> Model:
@@ -165,20 +176,18 @@ def _reading(source: str) -> Iterator[None]:
             raise KgenError(f"{error}{trail}") from error.__cause__
 
 
-def _locate(source: str, revision: str | None) -> tuple[Path, Repository | None]:
-    """The config, and its checkpoint as `kgen.load` finds it. Any other file stands alone."""
+def _repository(source: str, revision: str | None) -> Repository | None:
+    """The checkpoint, as `kgen.load` finds it. A config under another name stands alone."""
     path = Path(source).expanduser()
     if not is_hub_id(source) or path.suffix == ".json":
         if revision is not None:
             raise KgenError(f"--revision is for a model on the hub, but {source} is a path")
         if path.name == CONFIG and path.is_file():
-            with _reading(source):
-                return path, Repository(str(path.parent), None)
+            path = path.parent
         if not path.is_dir():
-            return path, None
+            return None
     with _reading(source):
-        repository = Repository(source, revision).base()
-    return repository.folder / CONFIG, repository
+        return Repository(str(path), revision)
 
 
 def _model_type(keys: Mapping[str, Any]) -> str:

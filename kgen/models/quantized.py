@@ -1,12 +1,15 @@
 """The kinds of layer in a quantized model, from its config and the names of its tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from kgen.kit.errors import KgenError
 from kgen.models.config import Model
 from kgen.patcher import plan
 from kgen.patcher.quantized.packing import Packing
 from kgen.patcher.quantized.stacking import Weights
+
+PackingOf = Callable[[str], Packing | None]  # from a module's path
 
 
 def head(model: Model) -> Packing | None:
@@ -35,6 +38,16 @@ def with_own_orders(layer: plan.Layer) -> Iterator[plan.Layer]:
         yield replace(layer, packed={**layer.packed, **unlike})
 
 
+def of_experts(path: str, count: int, packing_of: PackingOf) -> tuple[Packing, Packing] | None:
+    """Those that `load` gives a layer's gate_up and down, unless they are plain."""
+    projections = ("gate_proj", "up_proj", "down_proj")
+    paths = (f"{path}.{expert}.{name}" for expert in range(count) for name in projections)
+    try:
+        return plan.stacked_packings({each: packing_of(each) for each in paths})
+    except ValueError as error:
+        raise KgenError(str(error)) from None
+
+
 def _packed(model: Model, plain: plan.Layer, index: int) -> plan.Layer:
     def packing_of(path: str) -> Packing | None:
         return (
@@ -53,5 +66,5 @@ def _packed(model: Model, plain: plan.Layer, index: int) -> plan.Layer:
     return replace(
         plain,
         packed={stack: weights for stack, weights in stacks.items() if any(weights.packings)},
-        experts=experts and replace(experts, packing=packing_of("mlp.experts.0.down_proj")),
+        experts=experts and experts.packed_as(of_experts("mlp.experts", experts.count, packing_of)),
     )

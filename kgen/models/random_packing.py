@@ -1,16 +1,14 @@
 """Random packed weights in the place of a model's own, for timing it without a checkpoint."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from kgen.patcher.quantized.experts import PackedExperts
+from kgen.models.quantized import PackingOf, of_experts
+from kgen.patcher.quantized.experts import OrderedGateUp, PackedExperts
 from kgen.patcher.quantized.modules import PackedLinear, PackedWeight
 from kgen.patcher.quantized.packing import Packing
-
-PackingOf = Callable[[str], Packing | None]  # from a module's name
 
 
 def materialize(model: Any, packing_of: PackingOf, device: torch.device) -> None:
@@ -35,12 +33,17 @@ def pack_linears(model: nn.Module, packing_of: PackingOf, device: torch.device) 
 
 def pack_experts(model: nn.Module, packing_of: PackingOf, device: torch.device) -> None:
     for name, experts in list(model.named_modules()):
-        if name.endswith(".experts") and (packing := packing_of(f"{name}.0.down_proj")):
-            stacks = (
-                PackedWeight(packing, *_tensors(each, packing, device), each.dtype)
-                for each in (experts.gate_up_proj, experts.down_proj)
-            )
-            model.set_submodule(name, PackedExperts(experts, *stacks))
+        if not name.endswith(".experts"):
+            continue
+        count, dtype = len(experts.down_proj), experts.down_proj.dtype
+        if (packings := of_experts(name, count, packing_of)) is None:
+            continue
+        packed, scales, zeros, order = _tensors(experts.gate_up_proj, packings[0], device)
+        kind = PackedWeight if order is None else OrderedGateUp
+        order = None if order is None else order.repeat(count, 1, 1)
+        gate_up = kind(packings[0], packed, scales, zeros, order, dtype)
+        down = PackedWeight(packings[1], *_tensors(experts.down_proj, packings[1], device), dtype)
+        model.set_submodule(name, PackedExperts(experts, gate_up, down))
 
 
 def _tensors(

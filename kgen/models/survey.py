@@ -37,6 +37,17 @@ def entries(document: Document) -> tuple[list[Entry], list[str]]:
     return found, [f"{count} {kind}" for kind, count in left.most_common()]
 
 
+def projections(document: Document, planned: list[Entry]) -> list[Entry]:
+    """Under an adapter, each takes a launch of its own. These are not planned yet."""
+    names = {spec.parse(entry.keys).name for entry in planned}
+    gemms = ("gemm", "quantized_gemm")
+    return [
+        Entry(f"Under an adapter: {entry.comment}", entry.keys)
+        for entry in entries(document)[0]
+        if entry.keys["family"] in gemms and spec.parse(entry.keys).name not in names
+    ]
+
+
 def _keys(module: Any) -> tuple[dict[str, Any] | None, str]:
     """Those that `patch` asks for, and a remark if it does not."""
     from torch import nn

@@ -26,7 +26,7 @@ def load(
     strict: bool = False,
     patched: bool = True,
 ) -> Any:
-    """A model of transformers from a plain, FP8, compressed-tensors, GPTQ or AWQ checkpoint.
+    """A model of transformers from a plain or quantized checkpoint, with any adapter in it.
 
     Quantized weights stay packed. The defaults are the GPU if there is one, and the config's dtype.
     `kernels` and `strict` go to `patch`, which `patched=False` leaves to the caller.

@@ -120,6 +120,12 @@ def test_a_model_that_cannot_be_read_is_named(document, options, words, kgen):
     assert not Path("kgen.toml").exists()
 
 
+def test_a_clone_without_its_weights_is_read_by_its_config(kgen):
+    Path("model.safetensors").write_text("version 1\noid sha256:00\nsize 5700000000\n")
+    init(kgen, LLAMA_8B | {"quantization_config": {"quant_method": "awq"}})
+    assert any(name.startswith("quantized_gemm") for name in names())
+
+
 def test_a_missing_path_is_named(kgen):
     assert_refused(kgen("init", "--model", "./absent"), "absent", "cannot read")
 
@@ -138,3 +144,12 @@ def test_a_revision_goes_to_the_hub_and_its_error_keeps_its_cause(kgen, monkeypa
         kgen("init", "--model", "a/b", "--revision", "v9"), "no revision v9", "status 404"
     )
     assert_refused(init(kgen, LLAMA_8B, "--revision", "v9"), "--revision", "is a path")
+
+
+@pytest.mark.parametrize("model_type", ["mamba2", "xlm-roberta"])
+def test_it_reads_what_transformers_saves(model_type, kgen):
+    """One has an infinity, which JSON lacks, and the other a hyphen in its name."""
+    transformers = pytest.importorskip("transformers")
+    transformers.AutoConfig.for_model(model_type, num_hidden_layers=1).save_pretrained(".")
+    assert kgen("init", "--model", "config.json").exit_code == 0
+    assert any(name.startswith("gemm") for name in names())

@@ -12,6 +12,7 @@ import kgen as library
 from kgen.patcher.architectures import ARCHITECTURES
 from kgen.patcher.checkpoints import formats, quant_methods
 from kgen.patcher.checkpoints.errors import CheckpointError
+from kgen.patcher.quantized import layout
 from kgen.patcher.quantized.modules import PackedLinear, PackedWeight
 from kgen.patcher.quantized.packing import Packing
 
@@ -248,6 +249,7 @@ def test_what_packers_add_in_vain_is_dropped(write):
         ("ct int4", f"{Q}.pre_quant_scale", lambda _: torch.ones(64), "no place"),
         ("fp8 blocks", f"{Q}.weight", lambda weight: weight.to(torch.float8_e5m2), "F8_E5M2"),
         ("fp8 blocks", f"{Q}.weight_scale_inv", lambda scales: scales / 0, "not finite"),
+        ("fp8 blocks", "norm.weight", lambda _: torch.ones(64), "differ"),
         ("fp8 blocks", "model.norm.weight", lambda _: None, "missing"),
         ("fp8 blocks", "model.norm.weight", lambda weight: weight[:1], "[64]"),
     ],
@@ -261,7 +263,6 @@ def test_a_tensor_that_does_not_fit_is_named(name, tensor, make, word, write):
 @pytest.mark.parametrize(
     ("name", "model_type", "options", "words"),
     [
-        ("gptq, act order", "mixtral", {}, ["mlp.experts", "activation order"]),
         ("fp8 blocks", "mixtral", {"intermediate_size": 48}, ["mlp.experts", "blocks of 32"]),
         ("fp8 blocks", "mixtral", {"chosen": lambda m: m.endswith("1.w1")}, ["alike"]),
         ("ct w8a8", "llama", {"intermediate_size": 48}, ["down_proj", "multiple of 32"]),
@@ -369,3 +370,38 @@ def test_a_config_may_treat_each_module_in_its_own_way():
     for config in ({"quant_method": "gptq", "bits": 4, "dynamic": dynamic}, mixed):
         found = [scheme_of(config).packing_of(name) for name in [*names, "lm_head"]]
         assert found == [Packing("int4", 128), Packing("int8", 128), None, None, None]
+
+
+@pytest.mark.parametrize(
+    ("config", "packed"),
+    [
+        ({"modules_in_block_to_quantize": [["self_attn.q_proj"], ["mlp.up_proj"]]}, [Q]),
+        ({"block_name_to_quantize": "model.layers.1", "lm_head": True}, ["lm_head"]),
+        ({"modules_to_not_convert": ["*.self_attn"]}, ["model.layers.0.mlp.down_proj"]),
+    ],
+)
+def test_a_config_may_confine_itself_to_some_modules(config, packed):
+    scheme = scheme_of({"quant_method": "gptq", "bits": 4, **config})
+    names = [Q, "model.layers.0.mlp.down_proj", "lm_head"]
+    assert [name for name in names if scheme.packing_of(name)] == packed
+
+
+def test_modelopt_may_name_an_algorithm_for_each_module():
+    layers = {Q: {"quant_algo": "W8A16"}, "lm_head": {"quant_algo": "FP8_PB_WO", "group_size": 64}}
+    config = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
+    scheme = scheme_of(config | {"quantized_layers": layers})
+    found = [scheme.packing_of(name) for name in (Q, "lm_head", "model.layers.0.mlp.up_proj")]
+    assert found == [Packing("int8", 0), Packing("fp8", 64, 64), None]
+
+
+def test_a_key_that_only_the_makers_own_file_has_counts(write):
+    folder, _ = write("gptq")
+    (folder / "quantize_config.json").write_text('{"bits": 4, "rotation": "random"}')
+    assert_refused(folder, "rotation")
+
+
+def test_a_large_scale_does_not_overflow_in_torch():
+    values, scale = torch.full((1, 32), 8), torch.tensor([[30_000.0]]).half()
+    values[0, :2] = torch.tensor([10, 6])
+    weight = layout.dequantize(Packing("int4", 32), layout.pack(values, 4), scale, dtype=torch.half)
+    assert weight[0, :3].tolist() == [60_000, -60_000, 0]

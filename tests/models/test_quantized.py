@@ -1,6 +1,7 @@
 """`kgen.patch` and `kgen init` on models whose linear layers are packed."""
 
 import copy
+import itertools
 import json
 from pathlib import Path
 
@@ -253,3 +254,55 @@ def test_init_writes_the_kernels_of_a_loaded_checkpoint(
     patch = library.patch(model, "generated", strict=True)
     assert "generate" in patch.swapped, patch.left
     assert_close(generated(model), generated(type(plain).from_pretrained(twin).to(device)))
+
+
+def assert_init_serves(folder, kgen):
+    """Every module that the JIT serves, but for an adapter's own small matrices."""
+    assert kgen("init", "--model", folder).exit_code == kgen("render").exit_code == 0
+    patches = [library.patch(library.load(folder, patched=False), k) for k in ("generated", None)]
+    got, expected = ({name for name in p.swapped if "lora_" not in name} for p in patches)
+    assert got == expected, patches[0].left
+    assert any("quantized_gemm" in kernels for kernels in patches[0].swapped.values())
+    return got
+
+
+def test_init_sees_in_the_tensors_what_the_config_does_not_say(tiny_model, tmp_path, kgen):
+    """That the head is packed and the keys are not, and that scales come in two dtypes."""
+    (keys, pack), dtypes = checkpoints.gptq(), itertools.cycle([torch.float32, torch.float16])
+
+    def in_turns(weight):
+        tensors, twin = pack(weight)
+        return tensors | {"scales": tensors["scales"].to(next(dtypes))}, twin
+
+    def chosen(name):
+        return name.endswith(("_proj", "lm_head")) and not name.endswith("k_proj")
+
+    plain = tiny_model("llama", torch.float16, **SIZES).cpu()
+    folder, _ = checkpoints.write(plain, tmp_path, keys, in_turns, chosen)
+    assert "generate" in assert_init_serves(folder, kgen)
+
+
+def test_init_serves_the_projections_under_an_adapter(tiny_model, tmp_path, kgen):
+    peft = pytest.importorskip("peft")
+    plain = tiny_model("llama", torch.float16, **SIZES).cpu()
+    folder, _ = checkpoints.write(plain, tmp_path, *checkpoints.fp8())
+    lora = peft.LoraConfig(r=2, target_modules=["v_proj", "up_proj"])
+    peft.get_peft_model(plain, lora).save_pretrained(folder)
+    assert "model.layers.0.mlp.up_proj.base_layer" in assert_init_serves(folder, kgen)
+
+
+def test_init_serves_a_quantized_model_that_has_no_description(tiny_model, tmp_path, kgen):
+    plain = tiny_model("opt", torch.float16, ffn_dim=64, **SIZES).cpu()
+    folder, _ = checkpoints.write(plain, tmp_path, *checkpoints.fp8())
+    assert "model.decoder.layers.0.self_attn.q_proj" in assert_init_serves(folder, kgen)
+
+
+def test_init_and_random_weights_follow_experts_that_differ(tiny_model, kgen, device):
+    sizes = SIZES | {"num_local_experts": 2, "intermediate_size": 64}
+    keys = GPTQ_CONFIG | {"desc_act": True, "dynamic": {r".*w2$": {"group_size": 64}}}
+    write_config(tiny_model("mixtral", torch.float16, **sizes), keys)
+    assert kgen("init", "--model", ".").exit_code == kgen("render").exit_code == 0
+    model = building.build(config.read("."), device)
+    experts = model.model.layers[0].mlp.experts
+    assert experts.gate_up.packing.act_order and experts.down.packing.group_size == 64
+    assert "generate" in library.patch(model, "generated").swapped

@@ -28,9 +28,11 @@ class Inventory:
             # A checkpoint of the base model may fill one with a head, and the other way round.
             others = (name, prefix + name, name.removeprefix(prefix), stored.name)
             name = next((each for each in others if _owner(each) in modules), name)
-            if name in self._left:
-                raise CheckpointError(f"{stored} and {self._left[name]} are one tensor, {name}")
-            self._left[name] = stored
+            first = self._left.setdefault(name, stored)
+            if first is not stored and not torch.equal(
+                first.read().double(), stored.read().double()
+            ):
+                raise CheckpointError(f"{first} and {stored} differ, but are both {name}")
 
     def peek(self, name: str) -> Stored | None:
         return self._left.get(name)

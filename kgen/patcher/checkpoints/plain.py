@@ -1,11 +1,11 @@
 """transformers loads all that is not packed. What it would only warn of is refused."""
 
 import copy
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
 from ..architectures import ARCHITECTURES, MULTIMODAL
 from .errors import CheckpointError
@@ -36,12 +36,15 @@ def load(empty: Any, tensors: Mapping[str, torch.Tensor], is_quantized: bool) ->
         raise CheckpointError(f"{name} is {list(got)}, but config.json asks for {list(wanted)}")
     is_described = config.model_type in ARCHITECTURES.keys() | MULTIMODAL.keys()
     for name in sorted(report["unexpected_keys"]):
-        if is_quantized or is_described or not _is_of_another_task(model, name):
+        if is_quantized or is_described or not _is_idle(model, name):
             raise CheckpointError(f"the tensor {name} has no place in the model of config.json")
     return model
 
 
-def _is_of_another_task(model: Any, name: str) -> bool:
-    """Like BERT's pooler under a masked model: of a module that this class does not build."""
-    owner = name.rpartition(".")[0]
-    return owner not in dict(model.named_modules()) and not re.search(r"\.\d+\.", name)
+def _is_idle(model: Any, name: str) -> bool:
+    """Whether it is another task's head, like BERT's pooler, or a retired buffer, like a mask."""
+    modules, (path, _, attribute) = dict(model.named_modules()), name.rpartition(".")
+    if path in modules:
+        return attribute.startswith("_") or not list(modules[path].parameters(recurse=False))
+    stacks = (f"{path}." for path, each in modules.items() if isinstance(each, nn.ModuleList))
+    return not name.startswith(tuple(stacks))

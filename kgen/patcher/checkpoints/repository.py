@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,8 @@ class Repository:
             raise CheckpointError("is neither a folder nor the id of a model on the hub")
         self._revision = revision
         if (first := self.find(CONFIG) or self.find(ADAPTER_CONFIG)) is None:
-            raise CheckpointError(f"has no {CONFIG}{self.hint}")
+            lacks = "has" if self.is_local else "is not a folder here, and the hub gave"
+            raise CheckpointError(f"{lacks} no {CONFIG}{self.hint}")
         # The cache names a folder after its commit. A branch may move between two downloads.
         self.folder, self._revision = first.parent, first.parent.name
 
@@ -81,20 +83,23 @@ class Repository:
         """Of each tensor, without a download of the weights. Empty if they are not at hand."""
         from huggingface_hub import errors
 
-        absent = (errors.NotASafetensorsRepoError, FileNotFoundError)
+        # A clone without Git LFS has pointers in their place.
+        absent = errors.NotASafetensorsRepoError, errors.SafetensorsParsingError, FileNotFoundError
         try:
-            if self.is_local or huggingface_hub.is_offline_mode():
-                headers = huggingface_hub.get_local_safetensors_metadata(self.folder)
-            else:
-                headers = huggingface_hub.get_safetensors_metadata(
-                    self.source, revision=self._revision
-                )
-        except absent:
-            return {}
+            with suppress(*absent):
+                return _dtypes(huggingface_hub.get_local_safetensors_metadata(self.folder))
+            if not (self.is_local or huggingface_hub.is_offline_mode()):
+                with suppress(*absent):
+                    read = huggingface_hub.get_safetensors_metadata
+                    return _dtypes(read(self.source, revision=self._revision))
         except Exception as error:
             raise CheckpointError(f"its safetensors cannot be read: {error}") from error
-        files = headers.files_metadata.values()
-        return {name: tensor.dtype for file in files for name, tensor in file.tensors.items()}
+        return {}
+
+
+def _dtypes(headers: Any) -> dict[str, str]:
+    files = headers.files_metadata.values()
+    return {name: tensor.dtype for file in files for name, tensor in file.tensors.items()}
 
 
 def dtype_of_weights(dtypes: Mapping[str, str]) -> str | None:

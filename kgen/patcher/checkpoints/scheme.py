@@ -1,8 +1,8 @@
 """What a quantization config says of each module's weight, for `load` and `kgen init` alike."""
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from ..quantized.packing import Packing
 
@@ -30,6 +30,8 @@ class Scheme:
     rules: Sequence[tuple[re.Pattern[str], Form | None]]  # the first that matches holds
     left_out: Sequence[re.Pattern[str]] = ()
     required: Sequence[re.Pattern[str]] = ()  # a quantized module matches them all
+    # By the whole name of a module or of its parent, before any rule. There may be thousands.
+    named: Mapping[str, Form | None] = field(default_factory=dict)
     renamings: Sequence[Renaming] = ()
     quantized: frozenset[str] | None = None  # the modules that the checkpoint shows to be
 
@@ -40,6 +42,10 @@ class Scheme:
     def form_of(self, path: str, stored_as: str) -> Form | None:
         """Of a module whose tensors show that it is quantized."""
         names = {*self._spellings(path), stored_as}
+        parents = {name.rsplit(".", depth)[0] for name in names for depth in (1, 2)}
+        for name in (*sorted(names), *sorted(parents)):
+            if name in self.named:
+                return self.named[name]
         return next((form for rule, form in self.rules if any(map(rule.match, names))), None)
 
     def packing_of(self, path: str) -> Packing | None:

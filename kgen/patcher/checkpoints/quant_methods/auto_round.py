@@ -16,6 +16,7 @@ _LAYOUTS = {
     "auto_round:auto_awq": "awq",
     "auto_round:awq": "awq",
 }
+_WHOLE_NAME = re.compile(r"(language_)?model\.[\w.]+\.\d+\.[\w.]+")  # of a module in a layer
 
 
 def read(keys: Keys) -> Scheme:
@@ -23,24 +24,22 @@ def read(keys: Keys) -> Scheme:
     key = "packing_format" if "packing_format" in keys.values else "backend"
     layout, extra = _LAYOUTS[keys.choice(key, list(_LAYOUTS), "auto")], keys.table("extra_config")
     rules: list[tuple[re.Pattern[str], Form | None]] = []
-    for name in sorted(extra.values, key=_is_expression):  # names outrank expressions
-        own = extra.table(name).with_defaults(keys)
-        text = f".*(?:{name})" if _is_expression(name) else rf"(.*\.)?{re.escape(name)}(\.|$)"
-        is_plain = own.choice("bits", [4, 8, 16, 32]) >= 16
-        rules.append((keys.pattern("extra_config", text), None if is_plain else _form(own, layout)))
-        if not is_plain:
+    named: dict[str, Form | None] = {}
+    for name in extra.values:
+        own, form = extra.table(name).with_defaults(keys), None
+        if own.choice("bits", [4, 8, 16, 32]) < 16:
+            form = _form(own, layout)
             own.require_all_read(common.IDLE)
-    named = [pattern.pattern for pattern, _ in rules]
-    has_head = any(pattern.match("lm_head") for pattern, _ in rules)
+        if _WHOLE_NAME.fullmatch(name):
+            named[name] = form
+        else:  # it is searched for, as an expression
+            rules.append((keys.pattern("extra_config", f".*(?:{name})"), form))
+    has_head = any("lm_head" in name for name in extra.values)
     left_out = common.parts(keys, "modules_to_not_convert") + [HEAD] * (not has_head)
-    required = [common.any_of(blocks + named)] if (blocks := common.blocks(keys)) else []
+    required = [common.any_of([*blocks, HEAD.pattern])] if (blocks := common.blocks(keys)) else []
     rules.append((ANY, _form(keys, layout)))
     keys.require_all_read(common.IDLE)
-    return Scheme(rules, left_out, required)
-
-
-def _is_expression(name: str) -> bool:
-    return not re.fullmatch(r"[\w.]+", name)
+    return Scheme(rules, left_out, required, named)
 
 
 def _form(keys: Keys, layout: str) -> Form:

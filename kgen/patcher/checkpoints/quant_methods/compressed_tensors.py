@@ -34,11 +34,12 @@ def read(keys: Keys) -> Scheme:
         return re.compile(_CLASSES.get(target, f"{re.escape(target)}$"))
 
     # As its makers rank them: names, then regular expressions, then classes.
-    ranked = sorted(targets, key=lambda t: (t in _CLASSES, t.startswith("re:"), t))
+    named = {t: form for t, form in targets.items() if not (t in _CLASSES or t.startswith("re:"))}
+    ranked = sorted(targets.keys() - named.keys(), key=lambda t: (t in _CLASSES, t))
     rules = [(pattern("config_groups", target), targets[target]) for target in ranked]
     left_out = [pattern("ignore", target) for target in keys.texts("ignore")]
     keys.require_all_read(_IDLE.split())
-    return Scheme(rules, left_out)
+    return Scheme(rules, left_out, named=named)
 
 
 def _form(group: Keys, compression: str) -> Form:

@@ -21,18 +21,19 @@ _IDLE = """producer quant_library config_groups kv_cache_scheme kv_cache_quant_a
 
 def read(keys: Keys) -> Scheme:
     algorithm = keys.choice("quant_algo", [*_FORMS, _BLOCKS, _MIXED, None])
-    rules = []
+    rules, named = [], {}
     if algorithm == _MIXED:
         layers = keys.table("quantized_layers")
         for name in layers.values:
             own = layers.table(name)
-            rules.append((re.compile(rf"{re.escape(name)}(\.|$)"), _form(own)))
+            named[name] = _form(own)
             own.require_all_read()
     elif algorithm is not None:  # else only the cache is quantized
         rules.append((ANY, _form(keys)))
     wildcards = keys.texts("exclude_modules") + keys.texts("ignore")
     keys.require_all_read(_IDLE.split())
-    return Scheme(rules, [re.compile(rf"(.*\.)?{fnmatch.translate(each)}") for each in wildcards])
+    left_out = [re.compile(rf"(.*\.)?{fnmatch.translate(each)}") for each in wildcards]
+    return Scheme(rules, left_out, named=named)
 
 
 def _form(keys: Keys) -> Form:
