@@ -1,12 +1,15 @@
 """`kgen.load` on experts that are not all stored alike. Each twin was expanded by the makers."""
 
+import copy
 import re
 from functools import partial
 
 import pytest
 import torch
+from support import assert_refused
 
 import kgen as library
+from kgen.models import random_packing
 from kgen.patcher.quantized.experts import PackedExperts
 from kgen.patcher.quantized.packing import Packing
 
@@ -96,14 +99,15 @@ def assert_same_experts(model, twin):
 
 
 @pytest.mark.parametrize(("mix", "kernel"), MIXES.values(), ids=MIXES)
-def test_a_mix_loads_exactly_and_takes_the_kernels(mix, kernel, write):
+def test_a_mix_loads_exactly_and_takes_the_kernels_from_init(mix, kernel, write, kgen):
     folder, twin_folder = write(*gptq(mix))
     model = library.load(folder, patched=False)
     twin = twin_of(model, twin_folder)
     assert_same_weights(model, twin)
     assert_same_experts(model, twin)
 
-    patch = library.patch(model, strict=True)
+    assert kgen("init", "--model", folder).exit_code == kgen("render").exit_code == 0
+    patch = library.patch(model, "generated", strict=True)
     assert_same_experts(model, twin)
     (name,) = (name for name in patch.calls if name.startswith("moe"))
     assert name.endswith(kernel) and patch.calls[name] == 2 and not patch.fallbacks
@@ -161,7 +165,7 @@ def test_scales_of_several_dtypes_are_not_rounded(write):
     assert torch.equal(loaded.cpu(), torch.stack(scales))
 
 
-def test_fp8_beside_integers_is_refused_by_name(write):
+def test_fp8_beside_integers_is_refused_by_name(write, kgen):
     floats, pack_floats = checkpoints.FORMATS["ct fp8 rows"]()
     integers, pack_integers = checkpoints.FORMATS["ct int4"]()
     special = {"targets": [r"re:.*2\.down_proj"], "format": "pack-quantized"}
@@ -169,3 +173,13 @@ def test_fp8_beside_integers_is_refused_by_name(write):
     folder, _ = write(floats, lambda n: pack_integers if "2.down_proj" in n else pack_floats)
     with pytest.raises(library.KgenError, match=r"experts\.2\.down_proj is integers"):
         library.load(folder)
+    assert_refused(kgen("init", "--model", folder), "experts.2.down_proj is integers")
+
+
+def test_random_experts_with_an_activation_order_take_the_kernels(tiny_model, device):
+    model = tiny_model("qwen3_moe", torch.float16, **SIZES)
+    packing = Packing("int4", 32, act_order=True)
+    random_packing.pack_experts(model, lambda name: packing, torch.device(device))
+    twin, patch = copy.deepcopy(model), library.patch(model, strict=True)
+    assert_same_experts(model, twin)
+    assert any(name.endswith("act_order") for name in patch.calls) and not patch.fallbacks
