@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from support import assert_refused
 
+from kgen import jit
 from kgen.codegen import templating, tunings
 from kgen.specs import spec
 
@@ -116,6 +117,14 @@ def test_tunings_of_other_families_are_reported_only_if_there_is_no_such_family(
     stored = [dataclasses.replace(TUNING, family=name) for name in ("shift", "layernorm", "gone")]
     warnings = rendered_with(kgen, *stored)[1]
     assert warnings.count("not used") == 1 and "there is no family 'gone'" in warnings
+
+
+def test_a_check_and_the_jit_report_an_unknown_family_too(kgen):
+    kgen("init")
+    tunings.save(PATH, [dataclasses.replace(TUNING, family="gone")])
+    assert "there is no family 'gone'" in kgen("render", "--check").stderr
+    with pytest.warns(UserWarning, match="there is no family 'gone'"):
+        jit("rmsnorm", hidden_size=8, name="beside_an_unknown_family")
 
 
 def test_a_bucket_that_is_gone_yields_to_one_that_exists(kgen):

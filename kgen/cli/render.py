@@ -7,8 +7,7 @@ import click
 
 from kgen import families
 from kgen.cli import common
-from kgen.codegen import tunings
-from kgen.codegen.render import Rendered, render_all
+from kgen.codegen.render import Rendered
 from kgen.kit import fields
 from kgen.kit.errors import KgenError, quote
 from kgen.kit.family import Family
@@ -46,7 +45,7 @@ def render(context: click.Context, manifest_path: Path | None, check: bool, prun
     project.require_manifest(settings)
     folder = Path(common.shown(settings.out))
     if check:
-        _check(folder, render_all(settings.specs, tunings.read(settings.tunings), settings.patcher))
+        _check(folder, project.render(settings.specs, settings.tunings, settings.patcher))
     else:
         rendered, written = project.update(
             settings.specs, folder, settings.tunings, common.warn, settings.patcher

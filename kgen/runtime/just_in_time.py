@@ -7,12 +7,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kgen.codegen import tunings
-from kgen.codegen.render import render_all
 from kgen.kit import files, targets
 from kgen.kit.errors import KgenError
 from kgen.runtime import loader
 from kgen.specs import manifest, spec
+from kgen.workspace import project
 
 _modules: dict[object, ModuleType] = {}
 
@@ -39,7 +38,7 @@ def _build(family: str, parameters: dict[str, Any]) -> ModuleType:
     settings = manifest.load()
     gpus = [*settings.targets, *_present_gpus()]
     kernel = spec.parse({**parameters, "family": family}, gpus, settings.root)
-    rendered = render_all([kernel], tunings.read(settings.tunings))
+    rendered = project.render([kernel], settings.tunings)
     if rendered.stale:
         warnings.warn(f"{kernel.name} was tuned on an older template", stacklevel=3)
     for warning in rendered.warnings:
