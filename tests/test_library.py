@@ -95,6 +95,15 @@ def test_the_launch_key_tells_apart_what_each_back_end_does(backend, start, monk
         assert is_alike or len(kernel.options) == 2
 
 
+def test_the_direct_launches_that_are_kept_have_a_bound(start, monkeypatch):
+    monkeypatch.setattr(launch, "_MOST_VARIANTS", 8)
+    kernel, x = Kernel(), torch.empty(4)
+    for stride in range(20):
+        for _ in range(2):
+            launch._launch(kernel, Tile(4), (1, 1, 1), (x,), variant=stride)
+    assert len(launch._THREAD.compiled) <= 8 and len(kernel.options) == 20
+
+
 def test_each_thread_first_launches_through_triton_and_fusion_is_explicit(start):
     kernel, x = Kernel(), torch.empty(4)
     start(kernel, x)
