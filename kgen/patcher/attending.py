@@ -33,14 +33,14 @@ def _has_stock_update(kind: Any) -> bool:
     return getattr(kind.update, "__globals__", {}).get("__name__") == "transformers.cache_utils"
 
 
-def departure_from_config(architecture: Architecture, attention: Any) -> str | None:
+def departure_from_config(sizes: Layer, attention: Any) -> str | None:
     """transformers' attention functions obey these attributes of the module that they are given."""
     config = attention.config
     if not attention.is_causal:
         return "its attention is not causal"
-    if attention.num_key_value_groups * config.num_key_value_heads != config.num_attention_heads:
+    if attention.num_key_value_groups * sizes.kv_heads != sizes.heads:
         return "num_key_value_groups was changed"
-    if architecture.windows == "layer_types" and "flash" in str(config._attn_implementation):
+    if sizes.architecture.windows == "layer_types" and "flash" in str(config._attn_implementation):
         is_sliding = config.layer_types[attention.layer_idx] == "sliding_attention"
         window = config.sliding_window if is_sliding else None
         if getattr(attention, "sliding_window", window) != window:

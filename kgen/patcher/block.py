@@ -43,7 +43,7 @@ class Block:
         parts = self.parts_of(layer, x)
         if isinstance(parts, str):
             return parts
-        return attending.departure_from_config(self.architecture, layer.self_attn) or parts
+        return attending.departure_from_config(self.sizes, layer.self_attn) or parts
 
     def parts_of(self, layer: Any, x: Any) -> Parts | str:
         """Or why it cannot stand in for this layer now, on activations like `x`."""

@@ -4,11 +4,15 @@ import copy
 import importlib.util
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import kgen as library
+from kgen.patcher import anatomy, guard, probes
+from kgen.patcher.architectures import ARCHITECTURES
+from kgen.patcher.kernels import Kernels
 from kgen.patcher.probes import comparison
 
 transformers = pytest.importorskip("transformers")
@@ -132,6 +136,24 @@ def test_nobody_notices_a_probe(training, tiny_model):
     assert not seen and not patch.calls and "model.norm" in patch.swapped
     assert torch.equal(torch.get_rng_state(), before[0]) and not model.training
     assert (model.config, {*transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS}) == before[1:]
+
+
+def test_no_global_hook_sees_the_probe_of_a_pair_module(device):
+    module, seen = pytest.importorskip("boltz.model.layers.transition").Transition(16, 32), []
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: seen.append("global")):
+        assert library.patch(module.to(device)).swapped and not seen
+
+
+@pytest.mark.parametrize("model_type", sorted(ARCHITECTURES.keys() - {"qwen2_5_vl_text"}))
+def test_a_layer_of_full_size_passes_without_its_weights(model_type):
+    config = transformers.AutoConfig.for_model(model_type)
+    with torch.device("meta"):
+        layer = transformers.AutoModel.from_config(config).layers[-1]
+    architecture, kernels = ARCHITECTURES[model_type], Kernels(source=None)
+    with mock.patch.object(guard, "require_plain"):  # which would refuse the meta device
+        sizes = anatomy.measure(anatomy.find(layer, architecture, ()), architecture)
+    probes.require_layer(layer, kernels, sizes)
+    assert set(kernels.mismatches.values()) == {None}
 
 
 def test_more_layers_take_no_more_probes(tiny_model, monkeypatch):

@@ -9,6 +9,10 @@ import torch
 import torch.nn.functional as F
 
 import kgen as library
+from kgen.patcher.architectures import ARCHITECTURES
+from kgen.patcher.block import Block
+from kgen.patcher.kernels import Kernels
+from kgen.patching.sources import JustInTime
 
 transformers = pytest.importorskip("transformers")
 
@@ -185,6 +189,17 @@ def test_generate_obeys_is_causal(first, tiny_model, device):
     got, expected = (each.generate(ids, **options).logits for each in (model, plain))
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
     assert patch.fallbacks.total() == 1 and any("rope" in name for name in patch.calls)
+
+
+@pytest.mark.parametrize(("name", "value"), [("num_key_value_groups", 1), ("sliding_window", 2)])
+def test_the_loop_declines_an_attention_that_left_its_config(name, value, tiny_model, no_gradients):
+    model = tiny_model("qwen3", **SMALL)
+    layer, like = model.model.layers[0], model.model.norm.weight
+    model.config._attn_implementation = "flash_attention_2"
+    block = Block(layer, ARCHITECTURES["qwen3"], Kernels(JustInTime()))
+    assert not isinstance(block.inspect(layer, like), str)
+    setattr(layer.self_attn, name, value)
+    assert block.inspect(layer, like) == f"{name} was changed"
 
 
 def test_a_compiled_module_notices_too(tiny_model, monkeypatch, device, no_gradients):

@@ -69,8 +69,8 @@ class Watch:
                     return f"{name} was added, removed or resized"
             if steps and (reason := watchers(part, self._replaced)):
                 return reason
-            is_skipped = bool(steps) or not self._still_called
-            if is_skipped and "_kernel_funcs" in state and (reason := hub.replaced_function(part)):
+            is_skipped = "_kernel_funcs" in state and (steps or not self._still_called)
+            if is_skipped and (reason := hub.replaced_function(part)):
                 return reason
         return self._functions.change()
 

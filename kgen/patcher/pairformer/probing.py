@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from .. import guard
+from ..probes.comparison import without_global_hooks
 
 RESIDUES = 5
 _MOST_PARAMETERS = 16
@@ -158,9 +159,10 @@ _MASK = (
 
 @contextlib.contextmanager
 def plainly() -> Iterator[None]:
-    """Without gradients or the caller's autocast."""
+    """Without gradients, global hooks or the caller's autocast."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.no_grad())
+        stack.enter_context(without_global_hooks())
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             stack.enter_context(torch.autocast(device, enabled=False))
         yield

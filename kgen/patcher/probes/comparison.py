@@ -53,10 +53,14 @@ def unobserved() -> Iterator[None]:
         torch.autocast("cpu", enabled=False),
         torch.random.fork_rng([]),
         warnings.catch_warnings(action="ignore"),
-        mock.patch.multiple(every_module, _global_forward_hooks={}, _global_forward_pre_hooks={}),
+        without_global_hooks(),
     ):
         torch.default_generator.manual_seed(0)
         yield
+
+
+def without_global_hooks() -> contextlib.AbstractContextManager[Any]:
+    return mock.patch.multiple(every_module, _global_forward_hooks={}, _global_forward_pre_hooks={})
 
 
 def _mismatch(probe: Callable[[], None]) -> str | None:
