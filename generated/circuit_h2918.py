@@ -10,7 +10,7 @@
 # head_dim = 128
 # lags = 3
 # half_decay = 110.0
-# checksum = "1203afe2a0f87bb7"
+# checksum = "dfa055e7ff0f4916"
 # ///
 """An executor for sparse, compiled transformers of 2918 dims.
 
@@ -1108,6 +1108,8 @@ def _launch(
             # Here `run` only adds scratch memory, which these kernels do not use.
             run, setup = run.launch, (*setup, False, run.launch_pdl, None, None)
         setup = (*setup, compiled.packed_metadata, None, None, None)  # and no profiler's hooks
+        if len(_THREAD.compiled) >= _MOST_VARIANTS:  # a variant may hold a size or a stride
+            _THREAD.compiled.clear()
         _THREAD.compiled[key] = (compiled, run, setup, constants)
 
 
@@ -1135,6 +1137,7 @@ def _launch_through_triton(
 # A direct launch relies on Triton's internals, so only versions that were tested take it.
 _CAN_LAUNCH_DIRECTLY = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 _IS_ROCM = torch.version.hip is not None
+_MOST_VARIANTS = 4096
 _OPTIONS = ("num_warps", "num_stages")
 
 

@@ -20,7 +20,7 @@
 # early_loads = false
 # batch_invariant = false
 # coerce = false
-# checksum = "3e2d65419fb3512c"
+# checksum = "38c7f79b1f5ddfd7"
 # ///
 """A linear layer from 4096 to 28672 features, gated to 14336, for any number of rows.
 
@@ -921,6 +921,8 @@ def _launch(
             # Here `run` only adds scratch memory, which these kernels do not use.
             run, setup = run.launch, (*setup, False, run.launch_pdl, None, None)
         setup = (*setup, compiled.packed_metadata, None, None, None)  # and no profiler's hooks
+        if len(_THREAD.compiled) >= _MOST_VARIANTS:  # a variant may hold a size or a stride
+            _THREAD.compiled.clear()
         _THREAD.compiled[key] = (compiled, run, setup, constants)
 
 
@@ -948,6 +950,7 @@ def _launch_through_triton(
 # A direct launch relies on Triton's internals, so only versions that were tested take it.
 _CAN_LAUNCH_DIRECTLY = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 _IS_ROCM = torch.version.hip is not None
+_MOST_VARIANTS = 4096
 _OPTIONS = ("num_warps", "num_stages")
 
 

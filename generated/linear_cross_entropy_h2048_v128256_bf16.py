@@ -17,7 +17,7 @@
 # logit_scale = 1.0
 # softcap = 0.0
 # chunks = "vocabulary"
-# checksum = "1ed8a61df46062b4"
+# checksum = "22389562e28c221d"
 # ///
 """A head from 2048 features to 128256 logits, and their cross entropy.
 
@@ -661,6 +661,8 @@ def _launch(
             # Here `run` only adds scratch memory, which these kernels do not use.
             run, setup = run.launch, (*setup, False, run.launch_pdl, None, None)
         setup = (*setup, compiled.packed_metadata, None, None, None)  # and no profiler's hooks
+        if len(_THREAD.compiled) >= _MOST_VARIANTS:  # a variant may hold a size or a stride
+            _THREAD.compiled.clear()
         _THREAD.compiled[key] = (compiled, run, setup, constants)
 
 
@@ -688,6 +690,7 @@ def _launch_through_triton(
 # A direct launch relies on Triton's internals, so only versions that were tested take it.
 _CAN_LAUNCH_DIRECTLY = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 _IS_ROCM = torch.version.hip is not None
+_MOST_VARIANTS = 4096
 _OPTIONS = ("num_warps", "num_stages")
 
 

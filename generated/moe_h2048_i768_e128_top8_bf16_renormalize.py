@@ -18,7 +18,7 @@
 # group_size = 128
 # scale_rows = 1
 # zero_points = false
-# checksum = "44b22bc6a1ef4132"
+# checksum = "650c0eea700633e9"
 # ///
 """A mixture of 128 experts, of which each token takes 8.
 
@@ -815,6 +815,8 @@ def _launch(
             # Here `run` only adds scratch memory, which these kernels do not use.
             run, setup = run.launch, (*setup, False, run.launch_pdl, None, None)
         setup = (*setup, compiled.packed_metadata, None, None, None)  # and no profiler's hooks
+        if len(_THREAD.compiled) >= _MOST_VARIANTS:  # a variant may hold a size or a stride
+            _THREAD.compiled.clear()
         _THREAD.compiled[key] = (compiled, run, setup, constants)
 
 
@@ -842,6 +844,7 @@ def _launch_through_triton(
 # A direct launch relies on Triton's internals, so only versions that were tested take it.
 _CAN_LAUNCH_DIRECTLY = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 _IS_ROCM = torch.version.hip is not None
+_MOST_VARIANTS = 4096
 _OPTIONS = ("num_warps", "num_stages")
 
 

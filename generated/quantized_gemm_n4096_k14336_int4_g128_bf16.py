@@ -26,7 +26,7 @@
 # fp8_activations = false
 # fp8_input = false
 # fp8_output = false
-# checksum = "bfca32c27c9e1c24"
+# checksum = "e334337c98d9ec85"
 # ///
 """A linear layer from 14336 to 4096 features, with int4 weights.
 
@@ -1144,6 +1144,8 @@ def _launch(
             # Here `run` only adds scratch memory, which these kernels do not use.
             run, setup = run.launch, (*setup, False, run.launch_pdl, None, None)
         setup = (*setup, compiled.packed_metadata, None, None, None)  # and no profiler's hooks
+        if len(_THREAD.compiled) >= _MOST_VARIANTS:  # a variant may hold a size or a stride
+            _THREAD.compiled.clear()
         _THREAD.compiled[key] = (compiled, run, setup, constants)
 
 
@@ -1171,6 +1173,7 @@ def _launch_through_triton(
 # A direct launch relies on Triton's internals, so only versions that were tested take it.
 _CAN_LAUNCH_DIRECTLY = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 _IS_ROCM = torch.version.hip is not None
+_MOST_VARIANTS = 4096
 _OPTIONS = ("num_warps", "num_stages")
 
 
