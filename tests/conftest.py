@@ -30,6 +30,11 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="Also run the tests marked slow.")
 
 
+def pytest_itemcollected(item):
+    if item.nodeid.startswith("tests/models/"):
+        item.add_marker("models")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("takes minutes; --slow runs it")
