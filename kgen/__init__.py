@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from kgen import aliases
 from kgen.kit.errors import KgenError
 
 if TYPE_CHECKING:
@@ -17,12 +16,8 @@ __all__ = ["KgenError", "Patch", "jit", "load", "patch"]
 _HOMES = {"jit": "kgen.runtime.just_in_time"}
 _HOMES |= dict.fromkeys(("load", "patch", "Patch"), "kgen.patching")
 
-aliases.install()
-
 
 def __getattr__(name: str) -> Any:
-    if f"kgen.{name}" in aliases.MOVED:
-        return importlib.import_module(f"kgen.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'kgen' has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)

@@ -11,15 +11,16 @@ os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"  # before anything impo
 
 from click.testing import CliRunner  # noqa: E402
 
-from kgen import loader, output, spec  # noqa: E402
 from kgen.cli import main  # noqa: E402
 from kgen.codegen.render import render_all  # noqa: E402
 from kgen.kit.targets import GPUS  # noqa: E402
+from kgen.runtime import interpreter, loader  # noqa: E402
 from kgen.runtime.worker import Worker  # noqa: E402
-from kgen.verify import interpreter  # noqa: E402
+from kgen.specs import spec  # noqa: E402
 from kgen.verify import verifier as planning  # noqa: E402
 from kgen.verify.job import Options  # noqa: E402
 from kgen.verify.verifier import Verifier  # noqa: E402
+from kgen.workspace import output  # noqa: E402
 from kgen.workspace.project import Kernel  # noqa: E402
 
 if not HAS_GPU:

@@ -10,8 +10,8 @@ from typing import Any
 from kgen.codegen import tunings
 from kgen.codegen.tunings import Tuning, Tunings
 from kgen.kit import fields
-from kgen.kit.buckets import Limit, holds
-from kgen.kit.family import Bucket, Stage
+from kgen.kit.buckets import Bucket, Limit, holds
+from kgen.kit.family import Stage
 from kgen.specs.spec import Spec
 
 

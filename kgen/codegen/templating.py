@@ -15,27 +15,15 @@ from kgen.codegen import folders, linking
 from kgen.kit import files
 from kgen.kit.errors import KgenError
 from kgen.kit.family import Family, Stage, next_power_of_two
-from kgen.kit.formatting import LINE_LENGTH, listing, literal, suffixed
-
-__all__ = [
-    "FOLDER",
-    "LINE_LENGTH",
-    "environment",
-    "fill",
-    "kernel_hash",
-    "listing",
-    "literal",
-    "suffixed",
-]
-
-FOLDER = folders.TEMPLATES
+from kgen.kit.formatting import listing, literal, suffixed
 
 
 @functools.cache
 def environment(own_folder: Path | None = None) -> jinja2.Environment:
     """With kgen's templates, after those in the folder of a project's own family."""
+    search_path = [own_folder, folders.TEMPLATES] if own_folder else [folders.TEMPLATES]
     result = jinja2.Environment(
-        loader=jinja2.FileSystemLoader([own_folder, FOLDER] if own_folder else FOLDER),
+        loader=jinja2.FileSystemLoader(search_path),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -8,9 +8,9 @@ from typing import Any, Literal
 from kgen.codegen import matching, templating
 from kgen.codegen.tunings import Tuning, Tunings
 from kgen.kit import fields
-from kgen.kit.buckets import Limit
+from kgen.kit.buckets import Bucket, Limit
 from kgen.kit.errors import KgenError, within
-from kgen.kit.family import Bucket, Stage
+from kgen.kit.family import Stage
 from kgen.kit.targets import PORTABLE, Target
 from kgen.specs.spec import Spec
 

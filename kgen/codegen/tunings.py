@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kgen.kit import fields, files, targets
-from kgen.kit.buckets import bounds
+from kgen.kit.buckets import Bucket, bounds
 from kgen.kit.dtypes import DType
 from kgen.kit.errors import KgenError, quote, within
-from kgen.kit.family import Bucket, Stage
+from kgen.kit.family import Stage
 
 FORMAT = 2  # adds buckets over several axes; a file that has none is still written as format 1
 SHIPPED_FOLDER = Path(__file__).parents[1] / "tuned"

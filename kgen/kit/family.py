@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from kgen.kit import fields
-from kgen.kit.buckets import Bucket as Bucket
+from kgen.kit.buckets import Bucket
 from kgen.kit.dtypes import DType
 from kgen.kit.signature import Signature
 from kgen.kit.targets import Target

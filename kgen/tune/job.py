@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kgen.codegen.tiles import Tables
-from kgen.kit.family import Bucket
+from kgen.kit.buckets import Bucket
 from kgen.kit.targets import Target
 from kgen.runtime.worker import InWorker
 from kgen.specs.spec import Spec

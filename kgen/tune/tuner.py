@@ -9,9 +9,9 @@ from typing import Any
 
 from kgen.codegen import render, templating, tiles, tunings
 from kgen.kit import fields
-from kgen.kit.buckets import bounds
+from kgen.kit.buckets import Bucket, bounds
 from kgen.kit.errors import KgenError
-from kgen.kit.family import Bucket, Stage
+from kgen.kit.family import Stage
 from kgen.kit.targets import Target
 from kgen.runtime.gpu import Gpu
 from kgen.runtime.worker import Worker, WorkerDiedError

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kgen import families
-from kgen.codegen import templating
+from kgen.codegen import folders, templating
 from kgen.kit import files
 from kgen.kit.errors import KgenError, quote, within
 from kgen.specs import manifest, spec
 from kgen.specs.manifest import Manifest
 
-_STARTER = templating.FOLDER / "starter"
+_STARTER = folders.TEMPLATES / "starter"
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,12 @@ import pytest
 import torch
 from support import assert_passes_ruff, edit
 
-from kgen import loader, spec
 from kgen.families.gemm import promises
 from kgen.kit.compare import MismatchError
 from kgen.kit.errors import KgenError
 from kgen.kit.tensors import Tensors
+from kgen.runtime import loader
+from kgen.specs import spec
 
 # Each with the cases that reach what it has of its own.
 VARIANTS = {

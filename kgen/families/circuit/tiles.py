@@ -6,7 +6,8 @@ from typing import Any
 
 from kgen.families.circuit.parameters import CircuitParameters
 from kgen.kit import fields
-from kgen.kit.family import Bucket, Stage, num_warps_field
+from kgen.kit.buckets import Bucket
+from kgen.kit.family import Stage, num_warps_field
 from kgen.kit.targets import Target
 
 BATCHES = (1, 8, 64)

@@ -10,7 +10,8 @@ from itertools import product
 from kgen.families.gemm import cost
 from kgen.families.gemm.parameters import GemmParameters, Operands
 from kgen.families.gemm.tile import HEIGHTS, LEFT_SIDES, MOST_SUMS_PER_THREAD, WIDTHS, Tile, swaps
-from kgen.kit.family import Bucket, next_power_of_two
+from kgen.kit.buckets import Bucket
+from kgen.kit.family import next_power_of_two
 from kgen.kit.targets import Target
 
 # Up to this, a model runs so fast that the host's time counts too. So a call takes no

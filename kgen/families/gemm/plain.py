@@ -6,7 +6,8 @@ from itertools import product
 
 from kgen.families.gemm.parameters import GemmParameters
 from kgen.families.gemm.tile import Tile
-from kgen.kit.family import Bucket, next_power_of_two
+from kgen.kit.buckets import Bucket
+from kgen.kit.family import next_power_of_two
 from kgen.kit.targets import Target
 
 

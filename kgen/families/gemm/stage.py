@@ -9,7 +9,8 @@ from kgen.families.gemm.hopper import HopperTiles
 from kgen.families.gemm.parameters import GemmParameters
 from kgen.families.gemm.plain import PlainTiles
 from kgen.families.gemm.tile import MOST_SUMS_PER_THREAD, Tile
-from kgen.kit.family import Bucket, Stage, next_power_of_two
+from kgen.kit.buckets import Bucket
+from kgen.kit.family import Stage, next_power_of_two
 from kgen.kit.targets import Target
 
 # Each is a height that one, two or four tiles fill exactly.

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from itertools import product
 
 from kgen.kit import fields
-from kgen.kit.family import Bucket, Stage, num_warps_field
+from kgen.kit.buckets import Bucket
+from kgen.kit.family import Stage, num_warps_field
 from kgen.kit.targets import Target
 
 TEMPLATE = "backward/norm.py.jinja"

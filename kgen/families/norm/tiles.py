@@ -10,7 +10,8 @@ from itertools import product
 
 from kgen.families.norm.parameters import NormParameters
 from kgen.kit import fields
-from kgen.kit.family import Bucket, Stage, next_power_of_two, num_warps_field, pdl_field
+from kgen.kit.buckets import Bucket
+from kgen.kit.family import Stage, next_power_of_two, num_warps_field, pdl_field
 from kgen.kit.targets import Target
 
 WIDEST_IN_REGISTERS = 16_384

@@ -8,7 +8,8 @@ from typing import Any
 
 from kgen.families.quantized_gemm.parameters import QuantizedParameters
 from kgen.kit import fields
-from kgen.kit.family import Bucket, Stage, next_power_of_two, num_warps_field, pdl_field
+from kgen.kit.buckets import Bucket
+from kgen.kit.family import Stage, next_power_of_two, num_warps_field, pdl_field
 from kgen.kit.targets import Target
 from kgen.patcher.quantized.packing import FP8_STEP
 

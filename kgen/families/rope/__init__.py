@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from kgen.families.rope import backward
 from kgen.families.rope.backward import DifferentiableRopeParameters
 from kgen.families.rope.parameters import RopeParameters
-from kgen.kit.family import Bucket, Family, Stage, next_power_of_two, num_warps_field, pdl_field
+from kgen.kit.buckets import Bucket
+from kgen.kit.family import Family, Stage, next_power_of_two, num_warps_field, pdl_field
 from kgen.kit.signature import Signature
 from kgen.kit.targets import Target
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 from kgen.families.rope.parameters import RopeParameters
 from kgen.kit import fields
-from kgen.kit.family import Bucket, Stage, backward_field, next_power_of_two, num_warps_field
+from kgen.kit.buckets import Bucket
+from kgen.kit.family import Stage, backward_field, next_power_of_two, num_warps_field
 from kgen.kit.signature import Gradients, Signature
 from kgen.kit.targets import Target
 

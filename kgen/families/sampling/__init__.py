@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from kgen.kit import fields
+from kgen.kit.buckets import Bucket
 from kgen.kit.dtypes import DType, Storage
-from kgen.kit.family import Bucket, Family, Stage, next_power_of_two, num_warps_field, pdl_field
+from kgen.kit.family import Family, Stage, next_power_of_two, num_warps_field, pdl_field
 from kgen.kit.signature import Scalar, Signature, Tensor
 from kgen.kit.targets import Target
 

@@ -6,8 +6,9 @@ from itertools import product
 
 from kgen.families.transition.parameters import WIDEST_BLOCK, TransitionParameters
 from kgen.kit import fields
+from kgen.kit.buckets import Bucket
 from kgen.kit.dtypes import DType
-from kgen.kit.family import Bucket, Stage, num_warps_field
+from kgen.kit.family import Stage, num_warps_field
 from kgen.kit.pairs import packing
 from kgen.kit.pairs.tiles import has_tanh, is_hopper, misfit, num_stages_field, tanh_field
 from kgen.kit.targets import Target

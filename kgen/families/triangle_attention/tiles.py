@@ -11,8 +11,9 @@ from kgen.families.triangle_attention.parameters import (
     TriangleAttentionParameters,
 )
 from kgen.kit import fields
+from kgen.kit.buckets import Bucket
 from kgen.kit.dtypes import DType
-from kgen.kit.family import Bucket, Stage, num_warps_field
+from kgen.kit.family import Stage, num_warps_field
 from kgen.kit.pairs import packing
 from kgen.kit.pairs.tiles import (
     block_pairs_field,

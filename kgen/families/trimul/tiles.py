@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 from kgen.families.trimul.layout import WIDEST_BLOCK, Layout
 from kgen.kit import fields
+from kgen.kit.buckets import Bucket
 from kgen.kit.dtypes import DType
-from kgen.kit.family import Bucket, Stage, next_power_of_two, num_warps_field
+from kgen.kit.family import Stage, next_power_of_two, num_warps_field
 from kgen.kit.pairs.tiles import (
     block_pairs_field,
     has_tanh,

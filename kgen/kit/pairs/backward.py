@@ -6,9 +6,10 @@ from itertools import product, starmap
 from typing import Any, Generic, TypeVar
 
 from kgen.kit import fields
+from kgen.kit.buckets import Bucket
 from kgen.kit.dtypes import DType
 from kgen.kit.errors import KgenError
-from kgen.kit.family import Bucket, OneTile, Stage, num_warps_field
+from kgen.kit.family import OneTile, Stage, num_warps_field
 from kgen.kit.pairs.packing import Parameters
 from kgen.kit.pairs.tiles import is_hopper, misfit, num_stages_field, programs_field
 from kgen.kit.signature import Gradients

@@ -7,8 +7,9 @@ over two axes, and a library of device functions.
 from dataclasses import dataclass
 
 from kgen.kit import fields
+from kgen.kit.buckets import Bucket
 from kgen.kit.dtypes import DType, Storage
-from kgen.kit.family import Bucket, Family, Stage, num_warps_field
+from kgen.kit.family import Family, Stage, num_warps_field
 from kgen.kit.signature import Gradients, Group, Prepared, Scalar, Signature, Tensor
 
 
