@@ -73,6 +73,11 @@ class Model:
         return self.sparse_mlps or (experts.Mlp(self.config.intermediate_size),)
 
     @property
+    def rotary_dim(self) -> int:
+        """transformers rounds it up to whole pairs."""
+        return -(-int(self.config.head_dim * self.options.partial_rotary_factor) // 2) * 2
+
+    @property
     def qkv_bias(self) -> bool:
         return self.config.attention_bias or (self.architecture.qkv_bias and self.options.qkv_bias)
 
@@ -140,7 +145,9 @@ def describe(document: Document) -> Model:
     rope = given.get("rope_parameters") or given.get("rope_scaling")
     merged = {**architecture.defaults, **given, **(rope if isinstance(rope, dict) else {})}
     ignored = {"attention_bias", "mlp_bias", "qkv_bias"} - set(architecture.bias_keys)
-    ignored |= {"partial_rotary_factor"} if not architecture.partial_rope else set()
+    # Proportional RoPE takes whole heads, and turns the rest of each by no angle.
+    is_whole = not architecture.partial_rope or merged.get("rope_type") == "proportional"
+    ignored |= {"partial_rotary_factor"} if is_whole else set()
     ignored |= {"num_hidden_layers"} if not (document.scheme or architecture.experts) else set()
     ignored |= {"residual_multiplier"} if not architecture.multipliers else set()
     # As in transformers, null asks for a value to be derived.

@@ -93,7 +93,7 @@ def layer_of(model: Model, ranks: int) -> plan.Layer:
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
         head_dim=config.head_dim,
-        rotary_dim=int(config.head_dim * model.options.partial_rotary_factor),
+        rotary_dim=model.rotary_dim,
         eps=config.rms_norm_eps,
         activation=model.activation or "",
         qkv_bias=model.qkv_bias,

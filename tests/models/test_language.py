@@ -196,8 +196,12 @@ def test_it_generates_the_same_tokens_with_a_cache(tiny_model, device):
     ],
     ids=lambda rope: rope["rope_type"],
 )
-def test_each_kind_of_rope_turns_its_own_part_of_a_head(rope, training, tiny_model, device):
+def test_each_kind_of_rope_turns_its_own_part_of_a_head(rope, training, tiny_model, kgen, device):
+    """With the kernels that `init` plans, so that it must agree too."""
     model = tiny_model("glm4", num_hidden_layers=1, rope_parameters=rope | {"rope_theta": 100.0})
+    model.save_pretrained("model")
+    assert kgen("init", "--model", "model", *["--training"] * training).exit_code == 0
+    assert kgen("render").exit_code == 0
     prompt = torch.tensor([[5, 9, 2]], device=device)
     options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
 
@@ -205,7 +209,7 @@ def test_each_kind_of_rope_turns_its_own_part_of_a_head(rope, training, tiny_mod
         return logits(model) if training else model.generate(prompt, **options).logits
 
     expected = outcome()
-    patch = library.patch(model, training=training, strict=True)
+    patch = library.patch(model, "generated", training=training, strict=True)
     assert_same_logits(outcome(), expected)
     assert any(name.startswith("rope") for name in patch.calls)
 
