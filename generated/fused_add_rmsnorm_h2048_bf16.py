@@ -15,7 +15,7 @@
 # weight_offset = 0
 # rounding = "float32"
 # residual = "discard"
-# checksum = "c298bc9757c4bdda"
+# checksum = "187ea909c01e6ebc"
 # ///
 """Residual add and RMSNorm over rows of 2048 elements.
 
@@ -219,6 +219,7 @@ def _run_fake(hidden_states, residual, weight) -> torch.Tensor:
 @functools.cache
 def _target(device: torch.device) -> str:
     """The key of the tiles that suit this device."""
+    _require_right_bfloat16()
     if triton.knobs.runtime.interpret:
         return "portable"
     if device.type != "cuda":
@@ -369,6 +370,18 @@ def _operator(
         if gradients:
             step.register_autograd(gradients[1], setup_context=gradients[0])
     return getattr(torch.ops.kgen, name).default
+
+
+def _require_right_bfloat16() -> None:
+    """Triton's interpreter does bfloat16 arithmetic on the raw bits, unless kgen has mended it."""
+    if triton.knobs.runtime.interpret:
+        from triton.runtime.interpreter import InterpreterBuilder
+
+        if InterpreterBuilder.create_fma.__module__.startswith("triton."):
+            raise ValueError(
+                "Triton's own interpreter gets bfloat16 wrong. Unset TRITON_INTERPRET and use a "
+                "GPU, or first run `from kgen.runtime import interpreter; interpreter.mend()`"
+            )
 
 
 @functools.cache

@@ -17,7 +17,7 @@
 # logit_scale = 1.0
 # softcap = 0.0
 # chunks = "vocabulary"
-# checksum = "22389562e28c221d"
+# checksum = "d33e890ce89240f7"
 # ///
 """A head from 2048 features to 128256 logits, and their cross entropy.
 
@@ -342,6 +342,7 @@ def _run_backward_fake(
 @functools.cache
 def _target(device: torch.device) -> str:
     """The key of the tiles that suit this device."""
+    _require_right_bfloat16()
     if triton.knobs.runtime.interpret:
         return "portable"
     if device.type != "cuda":
@@ -586,6 +587,18 @@ def _add_product(
         torch.addmm(total, a, b, beta=beta, out_dtype=total.dtype, out=total)
     else:
         torch.addmm(total, a.float(), b.float(), beta=beta, out=total)
+
+
+def _require_right_bfloat16() -> None:
+    """Triton's interpreter does bfloat16 arithmetic on the raw bits, unless kgen has mended it."""
+    if triton.knobs.runtime.interpret:
+        from triton.runtime.interpreter import InterpreterBuilder
+
+        if InterpreterBuilder.create_fma.__module__.startswith("triton."):
+            raise ValueError(
+                "Triton's own interpreter gets bfloat16 wrong. Unset TRITON_INTERPRET and use a "
+                "GPU, or first run `from kgen.runtime import interpreter; interpreter.mend()`"
+            )
 
 
 def _ceil_div(a: int, b: int) -> int:

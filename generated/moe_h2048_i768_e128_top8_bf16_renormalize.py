@@ -18,7 +18,7 @@
 # group_size = 128
 # scale_rows = 1
 # zero_points = false
-# checksum = "650c0eea700633e9"
+# checksum = "6b811d4e4795fde9"
 # ///
 """A mixture of 128 experts, of which each token takes 8.
 
@@ -643,6 +643,7 @@ def _run_fake(x, logits, gate_up, down, residual) -> torch.Tensor:
 @functools.cache
 def _target(device: torch.device) -> str:
     """The key of the tiles that suit this device."""
+    _require_right_bfloat16()
     if triton.knobs.runtime.interpret:
         return "portable"
     if device.type != "cuda":
@@ -733,6 +734,18 @@ def _operator(
         if gradients:
             step.register_autograd(gradients[1], setup_context=gradients[0])
     return getattr(torch.ops.kgen, name).default
+
+
+def _require_right_bfloat16() -> None:
+    """Triton's interpreter does bfloat16 arithmetic on the raw bits, unless kgen has mended it."""
+    if triton.knobs.runtime.interpret:
+        from triton.runtime.interpreter import InterpreterBuilder
+
+        if InterpreterBuilder.create_fma.__module__.startswith("triton."):
+            raise ValueError(
+                "Triton's own interpreter gets bfloat16 wrong. Unset TRITON_INTERPRET and use a "
+                "GPU, or first run `from kgen.runtime import interpreter; interpreter.mend()`"
+            )
 
 
 def _pick(buckets: list[tuple[float, Any]], size: int) -> Any:

@@ -26,7 +26,7 @@
 # fp8_activations = true
 # fp8_input = false
 # fp8_output = false
-# checksum = "33e8958486b7d315"
+# checksum = "dfd40c783cd1bf42"
 # ///
 """A linear layer from 14336 to 4096 features, with fp8 weights.
 
@@ -902,6 +902,7 @@ def _run_fake(A, B, scales) -> torch.Tensor:
 @functools.cache
 def _target(device: torch.device) -> str:
     """The key of the tiles that suit this device."""
+    _require_right_bfloat16()
     if triton.knobs.runtime.interpret:
         return "portable"
     if device.type != "cuda":
@@ -1087,6 +1088,18 @@ def _operator(
         if gradients:
             step.register_autograd(gradients[1], setup_context=gradients[0])
     return getattr(torch.ops.kgen, name).default
+
+
+def _require_right_bfloat16() -> None:
+    """Triton's interpreter does bfloat16 arithmetic on the raw bits, unless kgen has mended it."""
+    if triton.knobs.runtime.interpret:
+        from triton.runtime.interpreter import InterpreterBuilder
+
+        if InterpreterBuilder.create_fma.__module__.startswith("triton."):
+            raise ValueError(
+                "Triton's own interpreter gets bfloat16 wrong. Unset TRITON_INTERPRET and use a "
+                "GPU, or first run `from kgen.runtime import interpreter; interpreter.mend()`"
+            )
 
 
 def _pick(buckets: list[tuple[float, Any]], size: int) -> Any:

@@ -15,7 +15,7 @@
 # weight_offset = 0
 # rounding = "float32"
 # epilogue = "none"
-# checksum = "a418b8726e6c64a7"
+# checksum = "d8f510d234bd67d4"
 # ///
 """RMSNorm over rows of 128 elements.
 
@@ -208,6 +208,7 @@ def _run_fake(x, weight) -> torch.Tensor:
 @functools.cache
 def _target(device: torch.device) -> str:
     """The key of the tiles that suit this device."""
+    _require_right_bfloat16()
     if triton.knobs.runtime.interpret:
         return "portable"
     if device.type != "cuda":
@@ -358,6 +359,18 @@ def _operator(
         if gradients:
             step.register_autograd(gradients[1], setup_context=gradients[0])
     return getattr(torch.ops.kgen, name).default
+
+
+def _require_right_bfloat16() -> None:
+    """Triton's interpreter does bfloat16 arithmetic on the raw bits, unless kgen has mended it."""
+    if triton.knobs.runtime.interpret:
+        from triton.runtime.interpreter import InterpreterBuilder
+
+        if InterpreterBuilder.create_fma.__module__.startswith("triton."):
+            raise ValueError(
+                "Triton's own interpreter gets bfloat16 wrong. Unset TRITON_INTERPRET and use a "
+                "GPU, or first run `from kgen.runtime import interpreter; interpreter.mend()`"
+            )
 
 
 @functools.cache

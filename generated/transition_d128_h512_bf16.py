@@ -13,7 +13,7 @@
 # activation = "swiglu"
 # bias = false
 # eps = 1e-05
-# checksum = "cfcee4a39fa99ff1"
+# checksum = "001f7487461db4d5"
 # ///
 """A transition with 512 hidden channels, which never leave the multiprocessor.
 
@@ -354,6 +354,7 @@ def _pack_fake(weights) -> torch.Tensor:
 @functools.cache
 def _target(device: torch.device) -> str:
     """The key of the tiles that suit this device."""
+    _require_right_bfloat16()
     if triton.knobs.runtime.interpret:
         return "portable"
     if device.type != "cuda":
@@ -495,6 +496,18 @@ def _operator(
         if gradients:
             step.register_autograd(gradients[1], setup_context=gradients[0])
     return getattr(torch.ops.kgen, name).default
+
+
+def _require_right_bfloat16() -> None:
+    """Triton's interpreter does bfloat16 arithmetic on the raw bits, unless kgen has mended it."""
+    if triton.knobs.runtime.interpret:
+        from triton.runtime.interpreter import InterpreterBuilder
+
+        if InterpreterBuilder.create_fma.__module__.startswith("triton."):
+            raise ValueError(
+                "Triton's own interpreter gets bfloat16 wrong. Unset TRITON_INTERPRET and use a "
+                "GPU, or first run `from kgen.runtime import interpreter; interpreter.mend()`"
+            )
 
 
 def _ceil_div(a: int, b: int) -> int:

@@ -16,7 +16,7 @@
 # transpose_bias = false
 # bias = false
 # eps = 1e-05
-# checksum = "ec1ed30010a3ad86"
+# checksum = "00d0163889ee8764"
 # ///
 """Triangle attention around the starting node, with 4 heads of 32 channels.
 
@@ -857,6 +857,7 @@ def _pack_fake(weights) -> torch.Tensor:
 @functools.cache
 def _target(device: torch.device) -> str:
     """The key of the tiles that suit this device."""
+    _require_right_bfloat16()
     if triton.knobs.runtime.interpret:
         return "portable"
     if device.type != "cuda":
@@ -998,6 +999,18 @@ def _operator(
         if gradients:
             step.register_autograd(gradients[1], setup_context=gradients[0])
     return getattr(torch.ops.kgen, name).default
+
+
+def _require_right_bfloat16() -> None:
+    """Triton's interpreter does bfloat16 arithmetic on the raw bits, unless kgen has mended it."""
+    if triton.knobs.runtime.interpret:
+        from triton.runtime.interpreter import InterpreterBuilder
+
+        if InterpreterBuilder.create_fma.__module__.startswith("triton."):
+            raise ValueError(
+                "Triton's own interpreter gets bfloat16 wrong. Unset TRITON_INTERPRET and use a "
+                "GPU, or first run `from kgen.runtime import interpreter; interpreter.mend()`"
+            )
 
 
 def _ceil_div(a: int, b: int) -> int:

@@ -1,5 +1,6 @@
 """The mended interpreter against torch. On a GPU the same tests show that it matches one."""
 
+import os
 import subprocess
 import sys
 
@@ -215,3 +216,13 @@ def test_generated_files_also_run_in_the_unmended_interpreter(write_kernel):
     ]
     paths = [kernel.path for kernel in kernels]
     subprocess.run([sys.executable, "-c", UNMENDED, *paths], cwd=ROOT, check=True)
+
+
+def test_a_bfloat16_file_refuses_the_interpreter_that_would_get_it_wrong(write_kernel):
+    path = write_kernel("rmsnorm", hidden_size=8, dtype="bfloat16", name="norm").path
+    program = "import torch, norm; x = torch.ones(8, dtype=torch.bfloat16); norm.run(x, x)"
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=path.parent, env=environment, capture_output=True
+    )
+    assert b"ValueError" in done.stderr and b"interpreter.mend()" in done.stderr

@@ -11,6 +11,7 @@ from kgen.codegen.tile_table import TileTable
 from kgen.codegen.tiles import Tables
 from kgen.codegen.tunings import Tunings
 from kgen.kit import fields
+from kgen.kit.dtypes import DType
 from kgen.kit.errors import users_code
 from kgen.specs import header
 from kgen.specs.spec import Spec
@@ -60,6 +61,7 @@ def render(spec: Spec, tables: Tables) -> str:
         "gpus": spec.all_targets[:-1],
         "tables": [TileTable(spec, stage, tables) for stage in spec.stages],
         "entries": EntryPoints(spec),
+        "has_bfloat16": DType.BFLOAT16 in parameters.values(),
         "any_pdl": any_pdl,
         "pdl_parameter": ", PDL: tl.constexpr" * any_pdl,
     }

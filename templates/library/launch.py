@@ -12,6 +12,18 @@ import triton
 from torch import _C
 
 
+def _require_right_bfloat16() -> None:
+    """Triton's interpreter does bfloat16 arithmetic on the raw bits, unless kgen has mended it."""
+    if triton.knobs.runtime.interpret:
+        from triton.runtime.interpreter import InterpreterBuilder
+
+        if InterpreterBuilder.create_fma.__module__.startswith("triton."):
+            raise ValueError(
+                "Triton's own interpreter gets bfloat16 wrong. Unset TRITON_INTERPRET and use a "
+                "GPU, or first run `from kgen.runtime import interpreter; interpreter.mend()`"
+            )
+
+
 def _pick(buckets: list[tuple[float, Any]], size: int) -> Any:
     """The tile of the first bucket that holds this size."""
     for limit, tile in buckets:
