@@ -102,7 +102,8 @@ def test_a_tuning_from_before_a_parameter_serves_that_parameters_default(kgen):
         ({"tile": {**TUNING.tile, "swizzle": 4}}, True, "sets swizzle, which tiles no longer have"),
         ({"family": "rms_norm"}, False, "there is no family 'rms_norm'"),
         ({"stage": "gone"}, False, "stage gone are not used"),
-        ({"parameters": {**TUNING.parameters, "gone": 1}}, False, "has no parameter gone"),
+        ({"parameters": {**TUNING.parameters, "gone": 1}}, False, "is not tuned by gone"),
+        ({"parameters": {**TUNING.parameters, "eps": 1e-5}}, False, "is not tuned by eps"),
         ({"tile": {**TUNING.tile, "num_warps": 32}, "gpu": "mi300x"}, False, "at most 16"),
     ],
 )

@@ -43,9 +43,9 @@ class Index:
         return found
 
     def unknown_parameters(self, spec: Spec) -> list[str]:
-        """Those in the family's tunings that it no longer has, and which so match no kernel."""
+        """Those in the family's tunings that it is not tuned by, and which so match no kernel."""
         stored = frozenset().union(*self._groups[spec.family.name])
-        known = {*spec.family.tuning_key(spec.parameters), *fields.values_of(spec.parameters)}
+        known = spec.family.tuning_key(spec.parameters)
         return sorted(
             old for old, name in _present_names(spec, stored).items() if name not in known
         )

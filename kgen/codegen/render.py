@@ -38,7 +38,7 @@ def render_all(specs: Iterable[Spec], project: Tunings, patcher: bool = False) -
             rendered.untuned.append(spec.name)
         warnings += [f"{spec.name}: {warning}" for warning in chooser.warnings]
         warnings += [
-            f"{spec.family.name} has no parameter {name}, so the tunings that name it are not used"
+            f"{spec.family.name} is not tuned by {name}, so the tunings that name it are not used"
             for name in index.unknown_parameters(spec)
         ]
     rendered.warnings.extend(dict.fromkeys(warnings))
