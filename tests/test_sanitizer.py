@@ -85,6 +85,7 @@ def test_packed_weights_and_experts_are_clean(tool, write_kernel):
         write_kernel("quantized_gemm", **product, weights="fp8", fp8_activations=True),
         write_kernel("moe", **experts),
         write_kernel("moe", **experts, weights="int4"),
+        write_kernel("moe", **experts, weights="int4", act_order=True, down_group_size=32),
     ]
     assert_clean(tool, [kernel.path for kernel in kernels], samples=3)
 
@@ -115,10 +116,11 @@ def assert_clean(tool, paths, samples):
     # Only our kernels, not torch's or cuBLAS's.
     options = ["--tool", tool, "--error-exitcode", "9", "--kernel-name", "regex=^[a-z_]+_kernel$"]
     script = PRODUCTS_IN_FLOAT32 + SAMPLES if tool == "racecheck" else SAMPLES
+    path = os.pathsep.join(sys.path)  # with the Triton that is being tested
     done = subprocess.run(
         ["compute-sanitizer", *options, sys.executable, "-c", script, str(samples), *paths],
         # Without the cache each tensor is its own allocation, whose edges the sanitizer knows.
-        env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": str(ROOT)},
+        env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": path},
         capture_output=True,
         text=True,
     )
