@@ -2,18 +2,18 @@
 
 import ast
 import functools
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kgen.codegen import folders
+from kgen.codegen import folders, names
+from kgen.codegen.names import Names
 from kgen.kit import files
 from kgen.kit.family import Family
 
 # Lines of the base template that say where each kind of thing goes.
-_IMPORTS = re.compile(r"^# <imports(.*)>\n", re.MULTILINE)
+_IMPORTS_START, _IMPORTS_END = "\n# <imports", ">\n"  # with any further modules in between
 _DEVICE_CODE, _HOST_CODE = "# <device library>\n", "# <host library>\n"
 
 _MODULES = ("functools", "hashlib", "linecache", "math", "operator", "re", "threading")
@@ -24,40 +24,25 @@ _TORCH_NAMES = {
     "torch.autograd": ("forward_ad",),
     "torch.compiler": ("is_dynamo_compiling",),
 }
-_PROSE = re.compile(r'"""[\s\S]*?"""|#.*')
-_PRIVATE_NAME = re.compile(r"(?<![\w.])_[A-Za-z]\w*")
-_IMPORTABLE = "|".join(_MODULES), "|".join(sum((_NAMES | _TORCH_NAMES).values(), ()))
-_IMPORTED_NAME = re.compile(r"(?<![\w.])(?:(?:{})(?=\.\w)|(?:{})\b)".format(*_IMPORTABLE))
-_DEFINED_NAME = re.compile(r"^(?:def |class )?(_\w+)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class _Definition:
     text: str  # with the comment above it
-    uses: frozenset[str]
-    imports: frozenset[str]
-
-    @property
-    def is_device_code(self) -> bool:
-        return "@triton." in self.text
-
-    @property
-    def is_assignment(self) -> bool:
-        return not re.search(r"^(def|class) ", self.text, re.MULTILINE)
+    names: Names
+    is_assignment: bool
+    is_device_code: bool
 
 
 def link(text: str, family: Family[Any]) -> str:
     """A file's own definitions come first, so no name in the library can clash with one."""
-    library = _library(family.folder, tuple(family.libraries))
-    code = _PROSE.sub("", text)
-    own = set(_DEFINED_NAME.findall(code))
-    needed = _closure(library, set(_PRIVATE_NAME.findall(code)), own)
+    own = names.of_file(text)
+    needed = _closure(_library(family.folder, tuple(family.libraries)), own)
     device_code = _joined(each for each in needed if each.is_device_code)
     host_code = _joined(each for each in needed if not each.is_device_code)
-    imports = set(_IMPORTED_NAME.findall(code)).union(*(each.imports for each in needed))
     text = text.replace(_DEVICE_CODE, device_code and f"{device_code}\n\n\n")
     text = text.replace(_HOST_CODE, f"{host_code}\n")
-    return _IMPORTS.sub(lambda line: _import_lines(imports, line[1].split()), text)
+    return _with_imports(text, [own, *(each.names for each in needed)])
 
 
 def source(name: str) -> str:
@@ -65,12 +50,14 @@ def source(name: str) -> str:
     return _library(None, ())[name].text
 
 
-def _closure(library: dict[str, _Definition], wanted: set[str], own: set[str]) -> list[_Definition]:
+def _closure(library: dict[str, _Definition], own: Names) -> list[_Definition]:
     found: set[str] = set()
-    while wanted := (wanted & library.keys()) - found - own:
+    wanted: Set[str] = own.used
+    while wanted := (library.keys() & wanted) - found - own.defined:
         found |= wanted
-        wanted = {name for user in wanted for name in library[user].uses}
-    return [definition for name, definition in library.items() if name in found]
+        wanted = {name for user in wanted for name in library[user].names.used}
+    # One assignment may define several names.
+    return list(dict.fromkeys(each for name, each in library.items() if name in found))
 
 
 def _joined(definitions: Iterable[_Definition]) -> str:
@@ -81,14 +68,26 @@ def _joined(definitions: Iterable[_Definition]) -> str:
     return text.lstrip()
 
 
-def _import_lines(used: set[str], further_modules: list[str]) -> str:
-    def by_name(modules: Mapping[str, tuple[str, ...]]) -> list[str]:
-        wanted = {module: [n for n in names if n in used] for module, names in modules.items()}
-        return [f"from {module} import {', '.join(n)}" for module, n in wanted.items() if n]
+def _with_imports(text: str, users: Sequence[Names]) -> str:
+    before, marker, rest = text.partition(_IMPORTS_START)
+    if not marker:  # a template that does not extend the base writes its own
+        return text
+    further_modules, _, after = rest.partition(_IMPORTS_END)
+    modules = {module for user in users for module in user.dotted.intersection(_MODULES)}
+    used = frozenset().union(*(user.used for user in users))
+    lines = [
+        *(f"import {module}" for module in sorted({*modules, *further_modules.split()})),
+        *_imports_by_name(_NAMES, used),
+        "",
+        *("import torch", "import triton", "import triton.language as tl"),
+        *_imports_by_name(_TORCH_NAMES, used),
+    ]
+    return "\n".join([before, *lines, after])
 
-    standard = [f"import {module}" for module in sorted({*used & {*_MODULES}, *further_modules})]
-    third_party = ["import torch", "import triton", "import triton.language as tl"]
-    return "\n".join([*standard, *by_name(_NAMES), "", *third_party, *by_name(_TORCH_NAMES), ""])
+
+def _imports_by_name(offered: Mapping[str, tuple[str, ...]], used: Set[str]) -> list[str]:
+    wanted = {module: [name for name in offered[module] if name in used] for module in offered}
+    return [f"from {module} import {', '.join(each)}" for module, each in wanted.items() if each]
 
 
 @functools.cache
@@ -100,12 +99,17 @@ def _library(own_folder: Path | None, further: tuple[str, ...]) -> dict[str, _De
 
 @functools.cache
 def _definitions(path: Path) -> dict[str, _Definition]:
+    """By their private names. Any other name is left for the templates' own use."""
     text = files.read_text(path)
     lines, found, start = text.split("\n"), {}, 0
     for node in ast.parse(text, path).body:
         piece, start = "\n".join(lines[start : node.end_lineno]).strip(), node.end_lineno or 0
-        code = _PROSE.sub("", piece)
-        if name := _DEFINED_NAME.search(code):
-            uses, imports = _PRIVATE_NAME.findall(code), _IMPORTED_NAME.findall(code)
-            found[name[1]] = _Definition(piece, frozenset(uses), frozenset(imports))
+        decorators = map(ast.unparse, getattr(node, "decorator_list", ()))
+        definition = _Definition(
+            piece,
+            names.of_statements([node]),
+            is_assignment=not isinstance(node, names.DEFINITIONS),
+            is_device_code=any(decorator.startswith("triton.") for decorator in decorators),
+        )
+        found |= {name: definition for name in definition.names.defined if name.startswith("_")}
     return found
