@@ -78,7 +78,12 @@ def test_several_chunks_and_several_tiles_in_a_line(form, direction, prepare):
     assert torch.equal(added, module.run(*arguments, low_memory=True, add=True))
     # The kernel adds before it rounds, so only y's own rounding and the sum's lie between them.
     exact, eps = x.float() + y.float(), torch.finfo(x.dtype).eps
-    assert ((added - exact).abs() <= eps * (y.abs() + exact.abs())).all()
+    bound = eps * (y.abs() + exact.abs())
+    if x.is_cuda and reference.parameters.gate == "hidden":
+        # With no gate after it, the last dot's sum starts at x, and each step of 16 truncates it.
+        steps = -(-entry["hidden_dim"] // 16)
+        bound += steps * 2.0**-23 * (x.abs() + y.abs().amax(-1, keepdim=True))
+    assert ((added - exact).abs() <= bound).all()
 
 
 def test_sums_at_the_bound_stay_finite(prepare):

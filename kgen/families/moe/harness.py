@@ -156,7 +156,9 @@ class MoeHarness(SignatureHarness):
         yield self.case("many tokens", self.recipe(4099), reach=Reach.GPU)
 
     def own_promises(self) -> Iterator[Promise]:
-        yield Promise("past 2^31 elements", self._many_tokens, Reach.THOROUGH)
+        """A call has at most 2^30 pairs, so narrower rows never get that far."""
+        if max(self.parameters.hidden_size, self.parameters.intermediate_size) > 2:
+            yield Promise("past 2^31 elements", self._many_tokens, Reach.THOROUGH)
 
     def _at_most(self, period: int) -> Mapping[str, int]:
         """For the interpreter. Blocks of up to `period` divide these as they do the real sizes."""
