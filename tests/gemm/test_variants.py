@@ -3,7 +3,7 @@
 from itertools import product
 
 import pytest
-from support import assert_passes_ruff
+from support import assert_passes_ruff, assert_refused
 
 EPILOGUES = ("none", "gelu", "silu", "silu_mul", "add", "gelu_tanh_mul")
 
@@ -91,3 +91,14 @@ def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
     for number, ((n, k), epilogue, bias, extra) in enumerate(combinations):
         write_kernel("gemm", n=n, k=k, epilogue=epilogue, bias=bias, name=f"k{number}", **extra)
     assert_passes_ruff(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "word"),
+    [
+        ("gemm --n 8 --k 8 --weight-offset 1", "prologue"),
+        ("gemm --n 8 --k 8 --early-loads --batch-invariant", "early_loads"),
+    ],
+)
+def test_parameters_that_contradict_each_other_are_refused(options, word, kgen):
+    assert_refused(kgen("render", *options.split()), word)

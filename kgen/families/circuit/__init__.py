@@ -18,7 +18,7 @@ class Circuit(Family[CircuitParameters]):
     summary = "A bit-exact executor of sparse gated FFNs and state heads"
     parameters_type = CircuitParameters
     tile_types = (CircuitTile,)
-    template = "circuit.py.jinja"
+    template = "circuit/main.py.jinja"
     kernel_templates = ("circuit/kernel.py.jinja",)
 
     def stages(self, parameters: CircuitParameters) -> Sequence[Stage[Any]]:

@@ -22,7 +22,7 @@ class Gemm(Family[GemmParameters]):
     parameters_type = GemmParameters
     tile_types = (Tile, RowsTile, *backward.TILE_TYPES)
     optional_stages = ("rows", *backward.STAGES)
-    template = "gemm.py.jinja"
+    template = "gemm/main.py.jinja"
     backward_template = backward.TEMPLATE
     kernel_templates = tuple(
         f"gemm/{name}.py.jinja"

@@ -11,7 +11,7 @@ from kgen.kit import fields
 from kgen.kit.family import OneTile, Stage, num_warps_field
 from kgen.kit.formatting import literal
 
-TEMPLATE = "backward/gemm.py.jinja"
+TEMPLATE = "gemm/backward.py.jinja"
 STAGES = ("activation", "norm_backward")
 
 
@@ -25,7 +25,7 @@ TILE_TYPES = (ActivationTile, BackwardTile)
 
 
 class ActivationStage(OneTile[ActivationTile]):
-    templates = ("backward/activation.py.jinja",)
+    templates = ("gemm/backward_activation.py.jinja",)
     backward = True
 
     def __init__(self) -> None:

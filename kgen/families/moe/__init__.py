@@ -18,7 +18,7 @@ class Moe(Family[MoeParameters]):
     summary = "A mixture of experts: top-k routing, SwiGLU experts and their weighted sum"
     parameters_type = MoeParameters
     tile_types = (GroupedTile, FewTile)
-    template = "moe.py.jinja"
+    template = "moe/main.py.jinja"
     libraries = ("quantized/unpacking.py",)
 
     def stages(self, parameters: MoeParameters) -> Sequence[Stage[Any]]:

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 class NormFamily(Family[NormParameters]):
     tile_types = (RegisterTile, LoopedTile, BackwardTile)
     optional_stages = ("backward",)
-    template = "norm.py.jinja"
+    template = "norm/main.py.jinja"
     backward_template = TEMPLATE
     kernel_templates = tuple(
         f"norm/{name}.py.jinja" for name in ("kernel", "whole", "chunked", "looped")

@@ -12,7 +12,7 @@ from kgen.kit.buckets import Bucket
 from kgen.kit.family import Stage, num_warps_field
 from kgen.kit.targets import Target
 
-TEMPLATE = "backward/norm.py.jinja"
+TEMPLATE = "norm/backward.py.jinja"
 _USUAL_ELEMENTS = 4096  # 16 for each thread of 8 warps, with which two programs fit the registers
 _SCRATCH = 16_384  # bytes of shared memory for the sums across warps
 

@@ -19,7 +19,7 @@ class QuantizedGemm(Family[QuantizedParameters]):
     summary = "gemm over packed FP8, int4 or int8 weights"
     parameters_type = QuantizedParameters
     tile_types = (Tile, RowTile)
-    template = "quantized_gemm.py.jinja"
+    template = "quantized_gemm/main.py.jinja"
     libraries = ("quantized/unpacking.py", "quantized/rounding.py")
     optional_stages = ("row",)
 

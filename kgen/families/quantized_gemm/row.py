@@ -26,7 +26,7 @@ class RowTile:
 class RowStage(Stage[RowTile]):
     name = "row"
     tile_type = RowTile
-    templates = ("quantized/row.py.jinja", "quantized/unpacking.py")
+    templates = ("quantized_gemm/row.py.jinja", "quantized/unpacking.py")
     buckets = (Bucket(None, (1,)),)
 
     def __init__(self, parameters: QuantizedParameters) -> None:

@@ -37,7 +37,11 @@ class TileStage(Stage[Tile]):
     name = "gemm"
     tile_type = Tile
     templates = (
-        *("quantized/strips.py.jinja", "quantized/loop.py.jinja", "quantized/unpacking.py"),
+        *(
+            "quantized_gemm/strips.py.jinja",
+            "quantized_gemm/loop.py.jinja",
+            "quantized/unpacking.py",
+        ),
         *("gemm/scheduler.py.jinja", "gemm/epilogues.py.jinja", "gemm/kernels.py.jinja"),
     )
     buckets = (

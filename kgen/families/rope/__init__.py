@@ -45,7 +45,7 @@ class Rope(Family[DifferentiableRopeParameters]):
     parameters_type = DifferentiableRopeParameters
     tile_types = (Tile, backward.BackwardTile)
     optional_stages = ("backward",)
-    template = "rope.py.jinja"
+    template = "rope/main.py.jinja"
     kernel_templates = (template, "rope/heads.py.jinja")
     backward_template = backward.TEMPLATE
 

@@ -9,7 +9,7 @@ from kgen.kit.family import Stage, backward_field, next_power_of_two, num_warps_
 from kgen.kit.signature import Gradients, Signature
 from kgen.kit.targets import Target
 
-TEMPLATE = "backward/rope.py.jinja"
+TEMPLATE = "rope/backward.py.jinja"
 
 
 @dataclass(frozen=True, kw_only=True)

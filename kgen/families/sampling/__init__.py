@@ -64,7 +64,7 @@ class Sampling(Family[SamplingParameters]):
     summary = "The next token: greedy, or drawn with a temperature, top-k, top-p and min-p"
     parameters_type = SamplingParameters
     tile_types = (Tile,)
-    template = "sampling.py.jinja"
+    template = "sampling/main.py.jinja"
     kernel_templates = ("sampling/search.py.jinja", "sampling/kernels.py.jinja")
 
     def stages(self, parameters: SamplingParameters) -> Sequence[Stage[Any]]:

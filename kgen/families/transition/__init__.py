@@ -19,14 +19,14 @@ class Transition(Family[TransitionParameters]):
     parameters_type = TransitionParameters
     tile_types = (Tile, GatedTile, *backward.TILE_TYPES)
     optional_stages = ("activation", *backward.STAGES)
-    template = "transition.py.jinja"
-    backward_template = "backward/transition.py.jinja"
+    template = "transition/main.py.jinja"
+    backward_template: str = "transition/backward.py.jinja"
 
     def stages(self, parameters: TransitionParameters) -> Sequence[Stage[Any]]:
         p, rows = parameters, 512**2
         if not p.backward:
             return [TransitionStage(p)]
-        activation = backward.linear_stage(p, "activation", "transition", rows)
+        activation = backward.linear_stage(p, "activation", self.backward_template, rows)
         return [TransitionStage(p), *backward.shared_stages(p, rows), activation]
 
     def signatures(self, parameters: TransitionParameters) -> Sequence[Signature]:

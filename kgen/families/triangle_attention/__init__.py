@@ -20,8 +20,8 @@ class TriangleAttention(Family[TriangleAttentionParameters]):
     parameters_type = TriangleAttentionParameters
     tile_types = (tiles.FrontTile, tiles.CoreTile, tiles.BackTile, *backward.TILE_TYPES)
     optional_stages = backward.STAGES
-    template = "triangle_attention.py.jinja"
-    backward_template = "backward/triangle_attention.py.jinja"
+    template = "triangle_attention/main.py.jinja"
+    backward_template = "triangle_attention/backward.py.jinja"
 
     def stages(self, parameters: TriangleAttentionParameters) -> Sequence[Stage[Any]]:
         p = parameters

@@ -45,10 +45,11 @@ def stages(p: TriangleAttentionParameters) -> list[Stage[Any]]:
     shapes = ((64, 32, 4), (32, 64, 4), (64, 64, 4), (128, 32, 4), (32, 128, 4), (128, 64, 8))
     others = [LogitsTile(*shape, stages) for shape, stages in product(shapes, (2, 3))]
     own = []
-    for name, template in _TEMPLATES.items():
+    for name, part in _TEMPLATES.items():
+        template = f"triangle_attention/backward_{part}.py.jinja"
         on_hopper = _NARROW_ON_HOPPER[name] if is_narrow else usual
         tiles = backward.Choices(usual, on_hopper, others)
-        own.append(backward.BackwardStage(name, f"triangle_attention/{template}", tiles, _TIMED_AT))
+        own.append(backward.BackwardStage(name, template, tiles, _TIMED_AT))
     return [*backward.shared_stages(p, _TIMED_AT), *own]
 
 

@@ -29,8 +29,8 @@ class TriMul(Family[TriMulParameters]):
         *backward.TILE_TYPES,
     )
     optional_stages = ("plane_norm", "gates", *backward.STAGES)
-    template = "trimul.py.jinja"
-    backward_template = "backward/trimul.py.jinja"
+    template = "trimul/main.py.jinja"
+    backward_template: str = "trimul/backward.py.jinja"
 
     def stages(self, parameters: TriMulParameters) -> Sequence[Stage[Any]]:
         p, n = parameters, 512
@@ -38,7 +38,7 @@ class TriMul(Family[TriMulParameters]):
             return tiles.stages(Layout(p))
         # t's channels are planes, so this norm sums across warps and is slower with more of them.
         plane_norm = backward.norm_stage("plane_norm", backward.NormTile(4096, 2, 4, 1), n)
-        gates = backward.linear_stage(p, "gates", "trimul", n)
+        gates = backward.linear_stage(p, "gates", self.backward_template, n)
         return [*tiles.stages(Layout(p)), *backward.shared_stages(p, n), plane_norm, gates]
 
     def signatures(self, parameters: TriMulParameters) -> Sequence[Signature]:

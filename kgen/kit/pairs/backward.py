@@ -59,7 +59,7 @@ class BackwardStage(OneTile[TileT]):
 
     def __init__(self, name: str, template: str, tiles: Choices[TileT], timed_at: int) -> None:
         super().__init__(name, tiles.portable, tiles.others, (timed_at,))
-        self.templates, self._on_hopper = (f"backward/{template}.py.jinja",), tiles.on_hopper
+        self.templates, self._on_hopper = (template,), tiles.on_hopper
 
     def heuristic(self, target: Target, bucket: Bucket) -> TileT:
         return self._on_hopper if is_hopper(target) else super().heuristic(target, bucket)
@@ -81,7 +81,7 @@ def gradients(p: Parameters, keeps: tuple[str, ...] = ()) -> Gradients | None:
 def norm_stage(name: str, on_hopper: NormTile, timed_at: int) -> Stage[Any]:
     others = starmap(NormTile, product((4096, 8192), (2, 4), (4, 8), (1, 2, 3)))
     tiles = Choices(NormTile(4096, 2, 8, 1), on_hopper, others)
-    return BackwardStage(name, "pairs/norm", tiles, timed_at)
+    return BackwardStage(name, "backward/pairs/norm.py.jinja", tiles, timed_at)
 
 
 def shared_stages(p: Parameters, timed_at: int) -> list[Stage[Any]]:
@@ -90,7 +90,8 @@ def shared_stages(p: Parameters, timed_at: int) -> list[Stage[Any]]:
         usual = MatmulTile(64, 32 if p.split_products else 16, 4, 2)
         others = [MatmulTile(side, d, side // 16, 3) for side, d in product((64, 128), (16, 32))]
         products = Choices(usual, usual, others)
-        stages.append(BackwardStage("matmul", "pairs/products", products, timed_at))
+        template = "backward/pairs/products.py.jinja"
+        stages.append(BackwardStage("matmul", template, products, timed_at))
     return stages
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 
-from kgen.families.attention.parameters import AttentionParameters
+from kgen.families.decode_attention.parameters import AttentionParameters
 from kgen.kit import fields
 from kgen.kit.buckets import Bucket
 from kgen.kit.family import Stage, next_power_of_two, num_warps_field, pdl_field

@@ -4,7 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from kgen.families.loss.parameters import CHUNK_BYTES, FEWEST_CHUNKS, GROUP, LossParameters
+from kgen.families.linear_cross_entropy.parameters import (
+    CHUNK_BYTES,
+    FEWEST_CHUNKS,
+    GROUP,
+    LossParameters,
+)
 from kgen.kit import fields
 from kgen.kit.family import Family, OneTile, Stage, next_power_of_two, num_warps_field
 from kgen.kit.formatting import literal
@@ -13,8 +18,9 @@ from kgen.kit.signature import Signature
 if TYPE_CHECKING:
     from kgen.kit.harness import Harness
 
-_BACKWARD_TEMPLATE = "backward/loss.py.jinja"
-_BACKWARD_KERNELS = (_BACKWARD_TEMPLATE, "backward/loss/by_tokens.py.jinja")
+_KERNELS = ("linear_cross_entropy/kernel.py.jinja",)
+_BACKWARD_TEMPLATE = "linear_cross_entropy/backward.py.jinja"
+_BACKWARD_KERNELS = (_BACKWARD_TEMPLATE, "linear_cross_entropy/backward_by_tokens.py.jinja")
 _FINISHING = {
     "mean": "in_range, losses, labels, count, loss",
     "sum": "in_range, losses, loss",
@@ -44,18 +50,21 @@ class LinearCrossEntropy(Family[LossParameters]):
     parameters_type = LossParameters
     tile_types = (Tile,)
     optional_stages = ("backward",)
-    template = "linear_cross_entropy.py.jinja"
+    template = "linear_cross_entropy/main.py.jinja"
     backward_template = _BACKWARD_TEMPLATE
 
     def stages(self, parameters: LossParameters) -> Sequence[Stage[Any]]:
         backward = [LogitsStage("backward", _BACKWARD_KERNELS, parameters)] * parameters.backward
-        return [LogitsStage("loss", ("loss/kernel.py.jinja",), parameters), *backward]
+        return [
+            LogitsStage("loss", _KERNELS, parameters),
+            *backward,
+        ]
 
     def signatures(self, parameters: LossParameters) -> Sequence[Signature]:
         return [parameters.signature]
 
     def harness(self, parameters: LossParameters) -> "Harness":
-        from kgen.families.loss.harness import LossHarness
+        from kgen.families.linear_cross_entropy.harness import LossHarness
 
         return LossHarness(parameters, [parameters.signature])
 

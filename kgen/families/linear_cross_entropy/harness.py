@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 import triton
 
-from kgen.families.loss.reference import Builtin, Reference
+from kgen.families.linear_cross_entropy.reference import Builtin, Reference
 from kgen.kit import tensors as kinds
 from kgen.kit.compare import MismatchError, Tolerance
 from kgen.kit.derived import Recipe, SignatureHarness

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from kgen.families.loss.parameters import LossParameters
+from kgen.families.linear_cross_entropy.parameters import LossParameters
 from kgen.kit.tensors import rounded, widen
 
 

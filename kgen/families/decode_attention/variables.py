@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kgen.families.attention.parameters import AttentionParameters
+from kgen.families.decode_attention.parameters import AttentionParameters
 from kgen.kit.family import next_power_of_two
 
 

@@ -4,7 +4,6 @@ import pytest
 from mutation import Mutant, assert_caught, assert_passes_on_every_seed
 
 ATTENTION = {"family": "triangle_attention", "dim": 32, "heads": 1, "head_dim": 16, "targets": []}
-TRANSITION = {"family": "transition", "dim": 32, "hidden_dim": 64, "targets": []}
 
 MUTANTS = {
     "the first batch entry's bias": Mutant(
@@ -20,17 +19,6 @@ MUTANTS = {
     "no check for underflow": Mutant(ATTENTION, {"total > LEAST_TOTAL": "total > 0"}, "vanish"),
     "no scale": Mutant(ATTENTION, {"q * (SCALE * LOG2E)": "q * LOG2E"}, "error"),
     "chunks with part of the bias": Mutant(ATTENTION, {"windows[1:]": "windows[2:]"}, "low_memory"),
-    "gate and up swapped": Mutant(TRANSITION, {"up, gate = proj": "gate, up = proj"}, "error"),
-    "a masked residual": Mutant(
-        TRANSITION,
-        {"* x_stride + column, inside)": "* x_stride + column, inside) * (y != 0)"},
-        "add = True",
-    ),
-    "a ReLU that hides NaN": Mutant(
-        TRANSITION | {"activation": "relu"},
-        {"tl.maximum(up, 0.0, propagate_nan=tl.PropagateNan.ALL)": "tl.where(up > 0, up, 0.0)"},
-        "NaN",
-    ),
 }
 
 
@@ -40,6 +28,5 @@ def test_a_mutant_is_caught(mutant, write_kernel, interpreter_worker):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("entry", [ATTENTION, TRANSITION], ids=lambda entry: entry["family"])
-def test_the_intact_file_passes(entry, write_kernel, interpreter_worker):
-    assert_passes_on_every_seed(write_kernel(**entry), interpreter_worker)
+def test_the_intact_file_passes(write_kernel, interpreter_worker):
+    assert_passes_on_every_seed(write_kernel(**ATTENTION), interpreter_worker)

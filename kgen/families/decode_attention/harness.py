@@ -11,8 +11,8 @@ from unittest import mock
 import torch
 import triton
 
-from kgen.families.attention.parameters import AttentionParameters
-from kgen.families.attention.reference import Builtin, Reference
+from kgen.families.decode_attention.parameters import AttentionParameters
+from kgen.families.decode_attention.reference import Builtin, Reference
 from kgen.kit import far_rows
 from kgen.kit import tensors as kinds
 from kgen.kit.buckets import Size

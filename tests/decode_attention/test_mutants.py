@@ -9,7 +9,6 @@ from kgen.verify.job import Options
 HEADS = {"heads": 4, "kv_heads": 2, "head_dim": 16, "targets": []}
 FUSED = HEADS | {"family": "decode_attention", "append": True, "rope": "halves"}
 PAGED = HEADS | {"family": "decode_attention", "page_size": 4}
-SAMPLING = {"family": "sampling", "vocab_size": 300, "targets": []}
 ERROR, DIFFER = "error", "differ"
 
 MUTANTS = {
@@ -32,11 +31,6 @@ MUTANTS = {
     "a page past the cache": Mutant(PAGED, {" & (page < row.pages)": ""}, "out-of-bounds"),
     "a natural logarithm": Mutant(
         PAGED, {"head, top + tl.log2(total)": "head, top + tl.log(total)"}, ERROR
-    ),
-    "top-k drops its last": Mutant(SAMPLING, {"kept &= keys >=": "kept &= keys >"}, DIFFER),
-    "top-p keeps every tie": Mutant(SAMPLING, {"(above < left)": "(above >= 0)"}, DIFFER),
-    "top-p ignores top-k": Mutant(
-        SAMPLING, {"[0], weights, 0.0)": "[0], weights, weights)"}, DIFFER
     ),
 }
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from kgen.families.attention.parameters import AttentionParameters
-from kgen.families.attention.tiles import AttentionStage, Tile
-from kgen.families.attention.variables import variables
+from kgen.families.decode_attention.parameters import AttentionParameters
+from kgen.families.decode_attention.tiles import AttentionStage, Tile
+from kgen.families.decode_attention.variables import variables
 from kgen.kit.family import Family, Stage
 from kgen.kit.signature import Signature
 
@@ -18,8 +18,8 @@ class DecodeAttention(Family[AttentionParameters]):
     summary = "Attention of one new token for each row, over a contiguous or paged KV cache"
     parameters_type = AttentionParameters
     tile_types = (Tile,)
-    template = "attention.py.jinja"
-    kernel_templates = ("attention/cache.py.jinja", "attention/kernels.py.jinja")
+    template = "decode_attention/main.py.jinja"
+    kernel_templates = ("decode_attention/cache.py.jinja", "decode_attention/kernels.py.jinja")
 
     def stages(self, parameters: AttentionParameters) -> Sequence[Stage[Any]]:
         return [AttentionStage(parameters)]
@@ -32,7 +32,7 @@ class DecodeAttention(Family[AttentionParameters]):
         return [f"{name}_ptr" for name in names if parameters.early_loads]
 
     def harness(self, parameters: AttentionParameters) -> "Harness":
-        from kgen.families.attention.harness import AttentionHarness
+        from kgen.families.decode_attention.harness import AttentionHarness
 
         return AttentionHarness(parameters, [parameters.signature])
 

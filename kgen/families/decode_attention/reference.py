@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from kgen.families.attention.parameters import AttentionParameters
+from kgen.families.decode_attention.parameters import AttentionParameters
 from kgen.families.rope.harness import normalized, rotated
 from kgen.kit.tensors import widen
 
