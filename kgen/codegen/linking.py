@@ -101,7 +101,8 @@ def _library(own_folder: Path | None, further: tuple[str, ...]) -> dict[str, _De
 def _definitions(path: Path) -> dict[str, _Definition]:
     """By their private names. Any other name is left for the templates' own use."""
     text = files.read_text(path)
-    lines, found, start = text.split("\n"), {}, 0
+    lines, start = text.split("\n"), 0
+    found: dict[str, _Definition] = {}
     for node in ast.parse(text, path).body:
         piece, start = "\n".join(lines[start : node.end_lineno]).strip(), node.end_lineno or 0
         decorators = map(ast.unparse, getattr(node, "decorator_list", ()))
