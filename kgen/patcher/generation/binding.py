@@ -5,7 +5,7 @@ from typing import Any
 from .. import guard
 from ..kernels import Kernels
 from ..report import Patch
-from . import probe
+from . import adapters, probe
 from .decoder import Decoder, Inspected
 
 
@@ -47,7 +47,7 @@ class Binding:
         if isinstance(seen := decoder.inspect(model), str):
             return seen
         if decoder not in (probed := self._probed):
-            probed = self._probed = {decoder: probe.mismatch(decoder, model)}
+            probed = self._probed = {decoder: probe.mismatch(decoder, seen.view)}
         return probed[decoder] or (decoder, seen)
 
 
@@ -57,6 +57,7 @@ def _layout(model: Any) -> list[object]:
         (
             type(module),
             guard.watchers(module),
+            adapters.objection(module),
             [(p.shape, p.dtype, p.device) for p in module._parameters.values() if p is not None],
         )
         for module in model.modules()

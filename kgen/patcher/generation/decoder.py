@@ -14,10 +14,7 @@ from ..architectures import ARCHITECTURES, MULTIMODAL, Architecture, identify
 from ..block import Block
 from ..guard import UnsupportedError
 from ..kernels import Kernels, KernelSet, Launch
-from . import mixed_precision, stock
-
-# Gradient checkpointing leaves this hook on the embedding. It does nothing without gradients.
-_IDLE_HOOKS = ("make_inputs_require_grads",)
+from . import adapters, mixed_precision, stock
 
 
 class Attention(NamedTuple):
@@ -32,6 +29,7 @@ class Inspected(NamedTuple):
     """A model as it is for one call of `generate`."""
 
     model: Any
+    view: Any  # the same without its merged adapters, which all of the following are taken from
     backbone: Any
     layers: list[Parts]
     head: list[torch.Tensor]  # its GEMM's operands
@@ -69,6 +67,7 @@ class Decoder:
     def __init__(self, model: Any, kernels: Kernels) -> None:
         self.architecture, self.path = recognize(model)
         self.is_text_only = self.path == "model"
+        model = self._view(model)
         backbone, head = self.backbone(model), model.lm_head
         layers = backbone.layers
         if not layers or any(identify(m) != (self.architecture, "DecoderLayer") for m in layers):
@@ -101,7 +100,7 @@ class Decoder:
         settings[f"{self.path}.norm"] = (self.architecture.eps_name,)
         settings["lm_head"] = linears.settings(head)
         wrappers = shards.WRAPPERS if self.sizes.ranks > 1 else ()
-        self._watch: guard.Watch = guard.Watch(model, settings, (*wrappers, *_IDLE_HOOKS))
+        self._watch: guard.Watch = guard.Watch(model, settings, (*wrappers, *stock.IDLE_HOOKS))
         if shards.ranks(head) > 1:
             shards.require_style(head, self.sizes.ranks, by_columns=True, is_whole=True)
 
@@ -118,9 +117,23 @@ class Decoder:
 
     def inspect(self, model: Any) -> Inspected | str:
         """Or why the step would not give what the model's forward gives now."""
-        if reason := self._watch.change(model) or stock.loop_mismatch(model):
+        seen = self._inspect(model, model)
+        if not isinstance(seen, str):  # so a plain model never pays for a search for adapters
+            return seen
+        try:
+            view = self._view(model)
+        except UnsupportedError as reason:
+            return str(reason)
+        return seen if view is model else self._inspect(model, view)
+
+    def _view(self, model: Any) -> Any:
+        """An adapter elsewhere, as on a vision tower, has no part in a step."""
+        return adapters.merged_view(model, self.path, "lm_head")
+
+    def _inspect(self, model: Any, view: Any) -> Inspected | str:
+        if reason := self._watch.change(view) or stock.loop_mismatch(model):
             return reason
-        backbone = self.backbone(model)
+        backbone = self.backbone(view)
         config, layers, norm = backbone.config, backbone.layers, backbone.norm.weight
         if reason := mixed_precision.watchers(model, norm):
             return reason
@@ -139,7 +152,7 @@ class Decoder:
         if any(map(_drops_cache, layers)):
             return "gradient checkpointing drops its cache in training mode"
         ends, packed = [shards.local(backbone.embed_tokens.weight)], list[torch.Tensor]()
-        head = linears.operands([model.lm_head], ends, packed)
+        head = linears.operands([view.lm_head], ends, packed)
         if reason := guard.tensors(norm, *ends, *packed):
             return reason
         if any(weight.dtype != norm.dtype for weight in ends):
@@ -150,9 +163,8 @@ class Decoder:
                 return parts
             found.append(parts)
             weights += parts.tensors + parts.packed
-        return Inspected(
-            model, backbone, found, head, weights, self.attentions(model), self.multipliers(model)
-        )
+        attentions, multipliers = self.attentions(view), self.multipliers(view)
+        return Inspected(model, view, backbone, found, head, weights, attentions, multipliers)
 
     def attentions(self, model: Any) -> list[Attention]:
         architecture, backbone = self.architecture, self.backbone(model)
@@ -193,7 +205,7 @@ class Decoder:
         return x
 
     def logits(self, launch: Launch, seen: Inspected, x: torch.Tensor) -> torch.Tensor:
-        head, (_, divisor, cap) = seen.model.lm_head, seen.multipliers
+        head, (_, divisor, cap) = seen.view.lm_head, seen.multipliers
         logits = launch("head", x, *seen.head, seen.norm_weight)
         if shards.ranks(head) > 1:
             logits = shards.gathered(logits, [head])

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+# Gradient checkpointing leaves this hook on the embedding. It does nothing without gradients.
+IDLE_HOOKS = ("make_inputs_require_grads",)
 _FLASH = ("flash_attention_forward", "flash_attention_mask")
 # They all compute the same attention. Each has its function, and that which makes its mask.
 _IMPLEMENTATIONS = {
