@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from kgen.patching import Patch, load, patch
     from kgen.runtime.just_in_time import jit
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["KgenError", "Patch", "jit", "load", "patch"]
 
 # Imported on first use, since the command line needs neither and `patch` needs torch.
