@@ -14,7 +14,7 @@
 # gate = "hidden"
 # bias = false
 # eps = 1e-05
-# checksum = "4a7ce87cf40a9699"
+# checksum = "737581e390650187"
 # ///
 """The outgoing triangle multiplicative update, with 128 hidden channels.
 
@@ -826,7 +826,7 @@ def _target(device: torch.device) -> str:
     if triton.knobs.runtime.interpret:
         return "portable"
     if device.type != "cuda":
-        raise ValueError(f"x or a weight is on {device}, but needs to be on a GPU")
+        raise ValueError(f"{_FIRST_ARGUMENT} is on {device}, but needs to be on a GPU")
     gpu = torch.cuda.get_device_properties(device)
     if torch.version.cuda and (gpu.major, gpu.minor) == (9, 0):
         return "h100"
@@ -988,6 +988,9 @@ def _is_eager(*tensors: torch.Tensor | None) -> bool:
     return _is_untraced() and _PLAIN_OR_ABSENT.issuperset(map(type, tensors))
 
 
+_FILES = [__file__]  # those whose text this module runs
+
+
 def _operator(
     name: str,
     schema: str,
@@ -997,10 +1000,14 @@ def _operator(
 ) -> Any:
     """A function as one opaque step, so that compiled and exported code runs the same kernels.
 
-    It is named for this file's text. So an exported program finds it wherever the file is
-    imported, and only identical copies of the file share it.
+    It is named for this module's text. So an exported program finds it wherever the module is
+    imported, and only identical copies share it.
     """
-    name += "_" + hashlib.sha256("".join(linecache.getlines(__file__)).encode()).hexdigest()[:12]
+    digest = hashlib.sha256()
+    for file in _FILES:
+        linecache.checkcache(file)  # an earlier import may have left an older text there
+        digest.update("".join(linecache.getlines(file)).encode())
+    name += "_" + digest.hexdigest()[:12]
     if not hasattr(torch.ops.kgen, name):
         written = re.findall(r"!\)\?? (\w+)", schema)
         step = torch.library.custom_op(
@@ -1122,6 +1129,7 @@ _MOST_VARIANTS = 4096
 _OPTIONS = ("num_warps", "num_stages")
 
 
+_FIRST_ARGUMENT = "x or a weight"
 _run_operator = _operator(
     "trimul_run",
     "(Tensor x, Tensor? mask, Tensor weights, bool low_memory, bool add) -> Tensor",

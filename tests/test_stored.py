@@ -12,10 +12,12 @@ from kgen.codegen import tunings
 from kgen.kit import fields
 from kgen.runtime import loader
 from kgen.specs import header, manifest
+from kgen.workspace import assembly
 from kgen.workspace.project import Kernel
 
 STORED = ROOT / "tests/stored/format-1"
 SECOND = ROOT / "tests/stored/format-2"
+THIRD = ROOT / "tests/stored/format-3"
 
 # The changelog's upgrade step, for the imports that the stored family has.
 UPGRADE = {
@@ -166,3 +168,11 @@ def test_a_file_of_format_2_verifies_and_is_known_to_be_unedited(assert_verifies
     path = SECOND / "generated/norm.py"
     assert header.doubt(path.read_text()) is None
     assert_verifies(Kernel(header.read(path), path))
+
+
+def test_a_folder_of_format_3_verifies_and_is_known_to_be_unedited(assert_verifies):
+    paths = sorted(THIRD.glob("generated/*.py"), key=lambda path: path.stem)
+    assert list(map(header.read, paths)) == list(manifest.load(THIRD / "kgen.toml").specs)
+    assert header.format_of(paths[0].read_text()) == 3
+    assert header.doubt(assembly.read(paths[0]).text) is None
+    assert_verifies(Kernel(header.read(paths[0]), paths[0]))

@@ -45,33 +45,40 @@ def render(context: click.Context, manifest_path: Path | None, check: bool, prun
     project.require_manifest(settings)
     folder = Path(common.shown(settings.out))
     if check:
-        _check(folder, project.render(settings.specs, settings.tunings, settings.patcher))
+        rendered = project.render(settings.specs, settings.tunings, settings.patcher)
+        _check(folder, rendered, settings.patcher)
     else:
         rendered, written = project.update(
             settings.specs, folder, settings.tunings, common.warn, settings.patcher
         )
-        _report(folder, rendered, written, prune)
+        _report(folder, rendered, written, prune, settings.patcher)
 
 
-def _check(folder: Path, rendered: Rendered) -> None:
+def _check(folder: Path, rendered: Rendered, patcher: bool) -> None:
     _warn_of_tunings(rendered)
     differences = list(output.differences(folder, rendered.texts))
     if differences:
-        command = "kgen render --prune" if output.orphans(folder, rendered.texts) else "kgen render"
+        orphans = output.orphans(folder, rendered.texts)
+        needs_pruning = any(path.parent == folder or not patcher for path in orphans)
+        command = "kgen render" + " --prune" * needs_pruning
         click.echo("\n".join([*differences, f"Run `{command}` to mend this."]))
         raise SystemExit(1)
     click.echo(f"{len(rendered.texts)} up to date")
 
 
-def _report(folder: Path, rendered: Rendered, written: list[Path], prune: bool) -> None:
+def _report(
+    folder: Path, rendered: Rendered, written: list[Path], prune: bool, patcher: bool
+) -> None:
     _warn_of_tunings(rendered)
     for path in written:
         click.echo(f"wrote {path}")
+    for path in output.clear_subfolders(folder, rendered.texts, common.warn) if patcher else []:
+        click.echo(f"removed {path}")
     for path, reason_to_keep in output.unlisted(folder, rendered.texts).items():
         if reason_to_keep:
             common.warn(f"{path} is not in the manifest, but {reason_to_keep}, so it stays")
         elif prune:
-            output.remove(path)
+            output.remove(path, folder)
             click.echo(f"removed {path}")
         else:
             common.warn(f"{path} is not in the manifest; --prune would delete it")

@@ -36,8 +36,12 @@ def tune(
     kernels = project.select(settings, names)
     # Whatever would stop the files from being written should stop us now.
     render_all([kernel.spec for kernel in kernels], tunings.read(settings.tunings))
-    for kernel in kernels:
-        output.check_ours(kernel.path)
+    paths = [kernel.path for kernel in kernels]
+    if any(project.shares_files(settings, kernel) for kernel in kernels):
+        texts = project.render(settings.specs, settings.tunings, patcher=True).texts
+        paths += [settings.out / name for name in texts]
+    for path in paths:
+        output.check_ours(path)
 
     failed = False
     with Worker("gpu", timeout) as worker:
@@ -48,7 +52,9 @@ def tune(
             click.echo(f"{kernel.spec.name} on {gpu.name}")
             start = time.monotonic()
             try:
-                events = tuner.tune(kernel, settings.tunings, gpu, worker, common.warn, up_to)
+                events = tuner.tune(
+                    kernel, settings.tunings, gpu, worker, common.warn, up_to, settings
+                )
                 _follow(events, verbose)
             except tuner.TuningFailedError as error:
                 failed = True

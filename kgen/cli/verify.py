@@ -11,14 +11,13 @@ from pathlib import Path
 import click
 
 from kgen.cli import common
-from kgen.kit import files
 from kgen.kit.errors import KgenError
 from kgen.specs import manifest
 from kgen.verify import mutation
 from kgen.verify.job import Options
 from kgen.verify.report import Check, Report, Resources
 from kgen.verify.verifier import Verifier
-from kgen.workspace import project
+from kgen.workspace import assembly, project
 
 _FAILURES_SHOWN = 5  # for each file, since one fault often fails most cases
 
@@ -85,11 +84,14 @@ def verify(
 def _try_mutants(
     verifier: Verifier, kernel: project.Kernel, report: Report, count: int, seed: int
 ) -> None:
-    chosen = mutation.sample(files.read_text(kernel.path), count, seed, report.unexecuted)
+    whole = assembly.read(kernel.path)
+    chosen = mutation.sample(whole.text, count, seed, report.unexecuted)
     survivors = 0
     for mutant in mutation.survivors(verifier, kernel, chosen):
         survivors += 1
-        click.echo(f"  {'survived':<12}{mutant}")
+        click.echo(
+            f"  {'survived':<12}{whole.place(mutant.line)}: {mutant.before}  ->  {mutant.after}"
+        )
     click.echo(f"  {'mutants':<12}{len(chosen) - survivors} of {len(chosen)} fail, as they should")
 
 
@@ -104,11 +106,13 @@ def _warn_if_stale(manifest_path: Path | None, kernels: list[project.Kernel]) ->
 
 
 def _record(report: Report) -> dict[str, object]:
+    unexecuted = _unexecuted(report)
     return {
         "path": common.shown(report.path),
         "passed": report.passed,
         "proved": report.proved,
-        "unexecuted_lines": report.unexecuted,
+        "unexecuted_lines": unexecuted.pop("", []),
+        "unexecuted_shared_lines": unexecuted,
         "checks": list(map(dataclasses.asdict, report.checks)),
     }
 
@@ -146,8 +150,12 @@ def _details(report: Report) -> Iterator[str]:
         yield f"  {method:<12}{where}: {len(checks)} passed{_resources(checks)}"
     for reason, names in skipped.items():
         yield from _wrapped("not run", f"{reason}: {'; '.join(names)}")
-    if report.unexecuted:
-        yield from _wrapped("never ran", f"lines {_ranges(report.unexecuted)}")
+    for shared, lines in _unexecuted(report).items():
+        yield from _wrapped("never ran", f"{shared} lines {_ranges(lines)}".lstrip())
+
+
+def _unexecuted(report: Report) -> dict[str, list[int]]:
+    return assembly.read(report.path).by_file(report.unexecuted) if report.unexecuted else {}
 
 
 def _wrapped(label: str, text: str) -> list[str]:

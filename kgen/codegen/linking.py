@@ -50,6 +50,18 @@ def source(name: str) -> str:
     return _library(None, ())[name].text
 
 
+@functools.cache
+def library_texts() -> frozenset[str]:
+    return frozenset(each.text for each in _library(None, ()).values())
+
+
+def library_file(wanted: Set[str]) -> str:
+    """These definitions of the shared library, with all that they need."""
+    needed = _closure(_library(None, ()), Names(frozenset(), frozenset(wanted), frozenset()))
+    text = f"{_IMPORTS_START}{_IMPORTS_END}\n\n{_joined(needed)}\n"
+    return _with_imports(text, [each.names for each in needed])
+
+
 def _closure(library: dict[str, _Definition], own: Names) -> list[_Definition]:
     found: set[str] = set()
     wanted: Set[str] = own.used

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from kgen.codegen import linking, matching, templating, tiles, vendoring
+from kgen.codegen import linking, matching, sharing, templating, tiles, vendoring
 from kgen.codegen.entry import EntryPoints
 from kgen.codegen.tile_table import TileTable
 from kgen.codegen.tiles import Tables
@@ -31,7 +31,7 @@ def render_all(specs: Iterable[Spec], project: Tunings, patcher: bool = False) -
     for spec in specs:
         with users_code(spec.family.folder):
             chooser = tiles.Chooser(spec, index)
-            rendered.texts[spec.file_name] = render(spec, chooser.tables)
+            rendered.texts[spec.file_name] = render(spec, chooser.tables, shares=patcher)
         if tiles.is_stale(chooser.tables):
             rendered.stale.append(spec.name)
         if tiles.is_untuned(chooser.tables):
@@ -43,11 +43,13 @@ def render_all(specs: Iterable[Spec], project: Tunings, patcher: bool = False) -
         ]
     rendered.warnings.extend(dict.fromkeys(warnings))
     if patcher:
+        rendered.texts.update(sharing.share(specs, rendered.texts))
         rendered.texts.update(vendoring.texts(specs))
     return rendered
 
 
-def render(spec: Spec, tables: Tables) -> str:
+def render(spec: Spec, tables: Tables, shares: bool = False) -> str:
+    """A standalone file. With `shares`, it has the header of one that is about to be cut."""
     parameters = fields.values_of(spec.parameters)
     used = {
         stage: [choice.tile for row in table.values() for choice in row]
@@ -55,7 +57,7 @@ def render(spec: Spec, tables: Tables) -> str:
     }
     any_pdl = any(getattr(tile, "pdl", False) for stage in used.values() for tile in stage)
     common = {
-        "header": header.write(spec),
+        "header": header.write(spec, shares),
         "family": spec.family.name,
         "digest": hashlib.sha256(json.dumps(parameters).encode()).hexdigest()[:8],
         "gpus": spec.all_targets[:-1],

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kgen.kit import fields, files
+from kgen.kit import fields
 from kgen.kit.errors import KgenError
+from kgen.workspace import assembly
 from kgen.workspace.project import Kernel
 
 
@@ -64,7 +65,7 @@ def flashinfer_solution(kernel: Kernel, author: str, definition: str | None) -> 
             "destination_passing_style": False,
         },
         "sources": [
-            {"path": "main.py", "content": files.read_text(kernel.path)},
+            {"path": "main.py", "content": assembly.read(kernel.path).text},
             {"path": "entry.py", "content": _ENTRY},
         ],
     }

@@ -37,7 +37,7 @@ class Folder:
         if path is None:
             raise UnsupportedError(f"{self._folder} has no kernel like {wanted.name}")
         text = files.read_text(path)
-        module = loader.load_once(text, str(path.resolve()))
+        module = loader.load_once(text, str(path.absolute()))
         return Found(path.stem, module.run, module, header.format_of(text))
 
 

@@ -19,13 +19,14 @@ from kgen.kit import files
 from kgen.kit.buckets import Size
 from kgen.kit.targets import Target
 from kgen.specs.spec import Spec
+from kgen.workspace import assembly
 
 _serial = itertools.count()
 _loading = threading.Lock()
 
 
 def load_file(path: Path) -> ModuleType:
-    return load_source(files.read_text(path), str(path.resolve()))
+    return load_source(files.read_text(path), str(path.absolute()))
 
 
 def load_source(
@@ -45,6 +46,8 @@ def load_source(
     if name is None:  # operators are named for the text, and this copy must have its own
         lines.append(f"\n# {module.__name__}\n")
     linecache.cache[module.__file__] = (len(source), None, lines, module.__file__)
+    for path in assembly.shared_files(source, Path(module.__file__)):
+        linecache.cache.pop(str(path), None)
     sys.modules[module.__name__] = module
     try:
         exec(compile(tree or source, module.__file__, "exec"), module.__dict__)
@@ -55,8 +58,9 @@ def load_source(
 
 
 def load_once(source: str, file_name: str) -> ModuleType:
-    """The one module for this text. Its operators have the names that an import gives them."""
-    name = f"kgen_{content_hash(source)}"
+    """The one module for this text and its shared files'. Operators are named as on an import."""
+    shared = map(files.read_text, assembly.shared_files(source, Path(file_name)))
+    name = f"kgen_{content_hash(source + ''.join(shared))}"
     with _loading:
         _mend_if_interpreting()
         return sys.modules.get(name) or load_source(source, file_name, name)

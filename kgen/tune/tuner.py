@@ -15,9 +15,10 @@ from kgen.kit.family import Stage
 from kgen.kit.targets import Target
 from kgen.runtime.gpu import Gpu
 from kgen.runtime.worker import Worker, WorkerDiedError
+from kgen.specs.manifest import Manifest
 from kgen.specs.spec import Spec
 from kgen.tune.job import Dropped, Event, Job, Trying, Won, perform
-from kgen.workspace import output
+from kgen.workspace import output, project
 from kgen.workspace.project import Kernel
 
 
@@ -51,10 +52,12 @@ def tune(
     worker: Worker,
     notify: output.Notify = output.silently,
     up_to: int | None = None,
+    manifest: Manifest | None = None,
 ) -> Iterator[Searching | Event]:
     """Save the winners in `store` and render the file again, even if this is interrupted.
 
     With `up_to`, buckets of larger sizes keep their tiles. Over several axes, that is the first.
+    If the manifest's folder has shared files, all of it is rendered, since tiles shape the code.
     """
     spec, target = kernel.spec, target_for(kernel.spec, gpu)
     try:
@@ -74,8 +77,12 @@ def tune(
     finally:
         # Under the lock, or this could overwrite what a later tuner has just rendered.
         with tunings.locked(store):
-            text = render.render(spec, tiles.choose(spec, tunings.read(store)))
-            output.write(kernel.path.parent, {kernel.path.name: text}, notify)
+            if manifest and project.shares_files(manifest, kernel):
+                rendered, _ = project.update(manifest.specs, manifest.out, store, notify, True)
+                output.clear_subfolders(manifest.out, rendered.texts, notify)
+            else:
+                text = render.render(spec, tiles.choose(spec, tunings.read(store)))
+                output.write(kernel.path.parent, {kernel.path.name: text}, notify)
 
 
 def candidates(

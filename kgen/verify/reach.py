@@ -11,10 +11,10 @@ from unittest import mock
 from triton.runtime import interpreter
 from triton.runtime.jit import KernelInterface
 
-from kgen.kit import files
 from kgen.runtime import loader
 from kgen.verify import source
 from kgen.verify.job import Reached
+from kgen.workspace import assembly
 
 # Marked code adds its line numbers here. A tracing function would halve the interpreter's speed.
 LINES: set[int] = set()
@@ -23,14 +23,14 @@ _IMPORT = f"from {__name__} import LINES as __lines__"
 
 def load_marked(path: Path) -> ModuleType:
     """The file's module, each of whose statements first notes its line."""
-    text = files.read_text(path)
+    text, name, _ = assembly.read(path)
     tree = ast.parse(text, str(path))
     for node in tree.body:
         if not source.is_device_function(node):
             _mark(node)
     futures = sum(getattr(node, "module", None) == "__future__" for node in tree.body)
     tree.body.insert(futures + bool(ast.get_docstring(tree)), ast.parse(_IMPORT).body[0])
-    return loader.load_source(text, str(path.resolve()), tree=tree)
+    return loader.load_source(text, name, tree=tree)
 
 
 @contextmanager

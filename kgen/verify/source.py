@@ -4,13 +4,13 @@ import ast
 from collections.abc import Iterator
 from pathlib import Path
 
-from kgen.kit import files
+from kgen.workspace import assembly
 
 
 class Source:
     def __init__(self, path: Path) -> None:
         try:
-            self._tree = ast.parse(files.read_text(path))
+            self._tree = ast.parse(assembly.read(path).text)
         except (SyntaxError, ValueError, RecursionError, MemoryError):  # importing it will say why
             self._tree = ast.Module([], [])
 

@@ -13,7 +13,7 @@ from kgen.kit.errors import KgenError, unknown
 from kgen.specs import header
 from kgen.specs.manifest import FILE_NAME, Manifest, load
 from kgen.specs.spec import Spec
-from kgen.workspace import output
+from kgen.workspace import assembly, output
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,20 @@ def update(
     while True:
         used = tunings.read(store)
         rendered = render(specs, store, patcher)
+        if patcher:
+            output.detach(folder, rendered.texts, notify)
         written |= dict.fromkeys(output.write(folder, rendered.texts, notify))
         # A tuner may have saved and rendered meanwhile, and we may just have undone that.
         if tunings.read(store) == used:
             return rendered, list(written)
+
+
+def shares_files(manifest: Manifest, kernel: Kernel) -> bool:
+    """Whether this is a kernel of a model's folder, which is only ever rendered as a whole."""
+    is_in_place = os.path.realpath(kernel.path) == os.path.realpath(
+        manifest.out / kernel.spec.file_name
+    )
+    return manifest.patcher and is_in_place and kernel.spec in manifest.specs
 
 
 def require_manifest(manifest: Manifest) -> None:
@@ -96,8 +106,16 @@ def stale(manifest: Manifest, kernels: Sequence[Kernel]) -> list[Kernel]:
     """Those that the manifest lists, but would now render to another text."""
     listed = {os.path.realpath(manifest.out / spec.file_name): spec for spec in manifest.specs}
     found = [(k, spec) for k in kernels if (spec := listed.get(os.path.realpath(k.path)))]
-    texts = render_all([spec for _, spec in found], tunings.read(manifest.tunings)).texts
-    return [k for k, spec in found if texts[spec.file_name] != files.read_text(k.path)]
+    specs = manifest.specs if manifest.patcher and found else [spec for _, spec in found]
+    texts = render_all(specs, tunings.read(manifest.tunings), manifest.patcher).texts
+
+    def is_stale(path: Path, name: str) -> bool:
+        if not files.exists(path) or (text := files.read_text(path)) != texts[name]:
+            return True
+        shared = assembly.shared_files(text, path)
+        return any(is_stale(each, each.relative_to(path.parent).as_posix()) for each in shared)
+
+    return [k for k, spec in found if is_stale(k.path, spec.file_name)]
 
 
 def _on_disk(kernel: Kernel, root: Path) -> Kernel:

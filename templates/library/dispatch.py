@@ -55,6 +55,9 @@ def _is_eager(*tensors: torch.Tensor | None) -> bool:
     return _is_untraced() and _PLAIN_OR_ABSENT.issuperset(map(type, tensors))
 
 
+_FILES = [__file__]  # those whose text this module runs
+
+
 def _operator(
     name: str,
     schema: str,
@@ -64,10 +67,14 @@ def _operator(
 ) -> Any:
     """A function as one opaque step, so that compiled and exported code runs the same kernels.
 
-    It is named for this file's text. So an exported program finds it wherever the file is
-    imported, and only identical copies of the file share it.
+    It is named for this module's text. So an exported program finds it wherever the module is
+    imported, and only identical copies share it.
     """
-    name += "_" + hashlib.sha256("".join(linecache.getlines(__file__)).encode()).hexdigest()[:12]
+    digest = hashlib.sha256()
+    for file in _FILES:
+        linecache.checkcache(file)  # an earlier import may have left an older text there
+        digest.update("".join(linecache.getlines(file)).encode())
+    name += "_" + digest.hexdigest()[:12]
     if not hasattr(torch.ops.kgen, name):
         written = re.findall(r"!\)\?? (\w+)", schema)
         step = torch.library.custom_op(
