@@ -10,7 +10,7 @@
 # head_dim = 128
 # lags = 3
 # half_decay = 110.0
-# checksum = "16be9bd6dc5dc9e5"
+# checksum = "afa74046b50a82e3"
 # ///
 """An executor for sparse, compiled transformers of 2918 dims.
 
@@ -70,7 +70,7 @@ KEY_TERMS = tl.constexpr(8)  # a head's q, k, a and b
 VALUE_TERMS = tl.constexpr(4)  # its v and z
 
 LOAD, NARROW_UNITS, WIDE_UNITS, DECAY, HEAD, REMEMBER, STORE = map(tl.constexpr, range(7))
-COMMON_FIELDS = tl.constexpr(4)  # a task's kind, level, share and first term
+COMMON_FIELDS = tl.constexpr(4)  # a task's kind, level, credit and first term
 ARGUMENTS = tl.constexpr(5)  # the fields after those, which each kind reads in its own way
 COUNTER_STRIDE = tl.constexpr(16)  # a cache line each
 MOST_PROGRAMS = 2**31 - 1  # in a grid
@@ -104,7 +104,7 @@ class Task(NamedTuple):
 
     origin: tl.tensor  # points to slot 0 of each of the task's rows
     stride: tl.constexpr  # from one slot to the next
-    fields_ptr: tl.tensor  # its line in the table of tasks
+    fields_ptr: tl.tensor  # its row in the table of tasks
     gate_ptr: tl.tensor  # the counter that the level before adds to
     due: tl.tensor  # its value once that level has finished
 
@@ -180,8 +180,8 @@ def _relu(x):
 @triton.jit
 def _largest(x):
     """Whether any channel is positive, and the first of the largest."""
-    top, channel = tl.max(tl.where(x > 0, x, 0.0), axis=0, return_indices=True)
-    return top[None, :] > 0, channel[None, :]
+    largest, channel = tl.max(tl.where(x > 0, x, 0.0), axis=0, return_indices=True)
+    return largest[None, :] > 0, channel[None, :]
 
 
 @triton.jit
@@ -350,10 +350,10 @@ def circuit_kernel(
     ticket = tl.atomic_add(counters_ptr, 1, sem="relaxed")
     step = ticket // tasks
     fields_ptr = tasks_ptr + (ticket - step * tasks) * (COMMON_FIELDS + ARGUMENTS)
-    kind, level, share = tl.load(fields_ptr), tl.load(fields_ptr + 1), tl.load(fields_ptr + 2)
+    kind, level, credit = tl.load(fields_ptr), tl.load(fields_ptr + 1), tl.load(fields_ptr + 2)
     terms_ptr += 2 * tl.load(fields_ptr + 3)
 
-    # The shares of a level's tasks add up to `tasks`, so the counters need no reset.
+    # The credits of a level's tasks add up to `tasks`, so the counters need no reset.
     gate_ptr, due = counters_ptr + level * COUNTER_STRIDE, (step + 1) * tasks
     lane = tl.arange(0, BLOCK_BATCH)[None, :]
     row = block * BLOCK_BATCH + lane
@@ -387,7 +387,7 @@ def circuit_kernel(
 
     tl.debug_barrier()  # one thread signals for all
     next_level = tl.where(level == levels, 1, level + 1)
-    tl.atomic_add(counters_ptr + next_level * COUNTER_STRIDE, share, sem="release")
+    tl.atomic_add(counters_ptr + next_level * COUNTER_STRIDE, credit, sem="release")
 
 
 class Executor:
@@ -599,7 +599,7 @@ class _Plan:
         self._add_blocks(STORE, self.levels, self._slot_of_dim, size, 0)
 
     def tasks(self) -> torch.Tensor:
-        """In the order of their levels. Each level's first task makes its shares add up."""
+        """In the order of their levels. Each level's first task makes the credits add up."""
         tasks = torch.cat(self._tasks)
         tasks = tasks[tasks[:, 1].argsort(stable=True)]
         sizes = tasks[:, 1].bincount()[1:]

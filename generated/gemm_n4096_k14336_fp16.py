@@ -19,7 +19,7 @@
 # early_loads = false
 # batch_invariant = false
 # coerce = false
-# checksum = "2fee3b8cbdf7e971"
+# checksum = "832ba968dd7d2e46"
 # ///
 """A linear layer from 14336 to 4096 features, for any number of rows.
 
@@ -53,6 +53,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 N = tl.constexpr(4096)
 K = tl.constexpr(14336)
+PRODUCTS = tl.constexpr(1)  # sums that go into each element of the output
 GROUP_M = tl.constexpr(8)  # tiles that run down the rows before they move right
 CHUNK = tl.constexpr(1024)  # elements that one program of reduce_kernel finishes
 
@@ -107,7 +108,7 @@ TILES = {
 
 @triton.jit
 def _prefetch(pointers):
-    """Bring lines into L2. Unlike a load, this is safe while another kernel writes them."""
+    """Bring cache lines into L2. Unlike a load, this is safe while another kernel writes them."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
 
 
@@ -205,8 +206,8 @@ def _pointer_of(pointers, part, WIDTHS: tl.constexpr):
 
 
 @triton.jit
-def _strip(matrix, descriptor, first, end, HEIGHT: tl.constexpr, BLOCK_K: tl.constexpr):
-    """Some rows of A or B, as `_load` needs them: for TMA if there is a descriptor."""
+def _panel(matrix, descriptor, first, end, HEIGHT: tl.constexpr, BLOCK_K: tl.constexpr):
+    """A panel is some rows of A or B, as `_load` needs them: for TMA if there is a descriptor."""
     if descriptor is not None:
         return descriptor, first
     else:
@@ -217,7 +218,7 @@ def _strip(matrix, descriptor, first, end, HEIGHT: tl.constexpr, BLOCK_K: tl.con
 
 
 @triton.jit
-def _weight_strips(
+def _weight_panels(
     B, descriptors, span, PARTS: tl.constexpr, HEIGHT: tl.constexpr, BLOCK_K: tl.constexpr
 ):
     """The rows of whichever weight the span lies in."""
@@ -228,28 +229,28 @@ def _weight_strips(
             if span.part == index:
                 descriptor = descriptors[index]
     matrix = (_pointer_of(pointers, span.part, PARTS), strides)
-    return _strip(matrix, descriptor, span.row, span.rows, HEIGHT, BLOCK_K)
+    return _panel(matrix, descriptor, span.row, span.rows, HEIGHT, BLOCK_K)
 
 
 @triton.jit
-def _load(strip, k):
-    """The block of a strip that starts in column k, with zeros beyond the edges."""
-    if len(strip) == 2:
-        descriptor, first = strip
+def _load(panel, k):
+    """The block of a panel that starts in column k, with zeros beyond the edges."""
+    if len(panel) == 2:
+        descriptor, first = panel
         return descriptor.load([first, k])
     else:
-        pointers, stride, mask, _ = strip
+        pointers, stride, mask, _ = panel
         return tl.load(pointers + tl.cast(k, tl.int64) * stride, mask, other=0.0)
 
 
 @triton.jit
-def _prefetch_weights(B, place, k, PARTS: tl.constexpr, BLOCK_N: tl.constexpr, LINES: tl.constexpr):
-    """Send the first lines of 128 bytes of each of a tile's rows of B to L2."""
+def _prefetch_weights(B, place, k, PARTS: tl.constexpr, BLOCK_N: tl.constexpr, COUNT: tl.constexpr):
+    """Send COUNT cache lines of 128 bytes to L2: the first of each of a tile's rows of B."""
     pointers, strides = B
-    line, per_row = tl.arange(0, LINES), tl.cdiv(LINES, BLOCK_N)
-    span = _span(place, line // per_row, PARTS, BLOCK_N)
+    index, per_row = tl.arange(0, COUNT), tl.cdiv(COUNT, BLOCK_N)
+    span = _span(place, index // per_row, PARTS, BLOCK_N)
     row = tl.minimum(span.row, span.rows - 1)
-    column = tl.minimum(k + line % per_row * 64, K - 1)
+    column = tl.minimum(k + index % per_row * 64, K - 1)
     _prefetch(_address((_pointer_of(pointers, span.part, PARTS), strides), row, column, K))
 
 
@@ -278,19 +279,9 @@ def _dot(a, b, acc, SWAP: tl.constexpr):
 
 @triton.jit
 def _accumulate(
-    A,
-    B,
-    descriptors,
-    top,
-    end_row,
-    place,
-    start,
-    stop,
-    PARTS: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-):
+    A, B, descriptors, row0, end_row, place, start, stop,
+    PARTS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
     """A tile's sums over some steps of K: for each of its blocks, with its row and its column."""
     SWAP: tl.constexpr = _swaps(BLOCK_M, BLOCK_N)
     RAGGED: tl.constexpr = _is_ragged(PARTS, BLOCK_N)
@@ -298,163 +289,147 @@ def _accumulate(
     MAIN_N: tl.constexpr = _main_block(BLOCK_N)
     a_descriptor, b_descriptors, extra_descriptors = descriptors
 
-    a_strip = _strip(A, a_descriptor, _inside(top, end_row, MAIN_M), end_row, MAIN_M, BLOCK_K)
+    a_panel = _panel(A, a_descriptor, _inside(row0, end_row, MAIN_M), end_row, MAIN_M, BLOCK_K)
     span = _moved_inside(_span(place, 0, PARTS, BLOCK_N), MAIN_N, RAGGED)
-    b_strip = _weight_strips(B, b_descriptors, span, PARTS, MAIN_N, BLOCK_K)
+    b_panel = _weight_panels(B, b_descriptors, span, PARTS, MAIN_N, BLOCK_K)
     acc = _zeros(MAIN_M, MAIN_N, SWAP)
     EXTRA_M: tl.constexpr = BLOCK_M - MAIN_M
     if EXTRA_M:
-        extra_row = _inside(top + MAIN_M, end_row, EXTRA_M)
-        extra_strip = _strip(A, extra_descriptors[0], extra_row, end_row, EXTRA_M, BLOCK_K)
+        extra_row = _inside(row0 + MAIN_M, end_row, EXTRA_M)
+        extra_panel = _panel(A, extra_descriptors[0], extra_row, end_row, EXTRA_M, BLOCK_K)
         extra_acc = _zeros(EXTRA_M, MAIN_N, SWAP)
     EXTRA_N: tl.constexpr = BLOCK_N - MAIN_N
     if EXTRA_N:
         extra_span = _moved_inside(_span(place, MAIN_N, PARTS, BLOCK_N), EXTRA_N, RAGGED)
-        extra_strip = _weight_strips(B, extra_descriptors, extra_span, PARTS, EXTRA_N, BLOCK_K)
+        extra_panel = _weight_panels(B, extra_descriptors, extra_span, PARTS, EXTRA_N, BLOCK_K)
         extra_acc = _zeros(MAIN_M, EXTRA_N, SWAP)
 
     for step in range(start, stop):
         k = step * BLOCK_K
-        b = _load(b_strip, k)  # first: B is rarely in L2
-        a = _load(a_strip, k)
+        b = _load(b_panel, k)  # first: B is rarely in L2
+        a = _load(a_panel, k)
         if EXTRA_M:
-            extra_a = _load(extra_strip, k)
+            extra_a = _load(extra_panel, k)
             extra_acc = _dot(extra_a, b, extra_acc, SWAP)
         if EXTRA_N:
-            extra_acc = _dot(a, _load(extra_strip, k), extra_acc, SWAP)
+            extra_acc = _dot(a, _load(extra_panel, k), extra_acc, SWAP)
         acc = _dot(a, b, acc, SWAP)  # last, so that it hides the loop's own instructions
 
-    blocks = ((acc, 0, 0),)
+    blocks = (((acc,), 0, 0),)
     if EXTRA_M:
-        blocks += ((extra_acc, MAIN_M, 0),)
+        blocks += (((extra_acc,), MAIN_M, 0),)
     if EXTRA_N:
-        blocks += ((extra_acc, 0, MAIN_N),)
+        blocks += (((extra_acc,), 0, MAIN_N),)
     return blocks
 
 
 @triton.jit
-def _finish(acc, out, row, span, mask, PARTS: tl.constexpr):
+def _finish(sums, epilogue, row, span, mask, PARTS: tl.constexpr):
     """`span.row` holds each element's row of its weight."""
+    (acc,) = sums
+    (out,) = epilogue
     column = span.column + span.row
     tl.store(_address(out, row, column, N), acc, mask)
 
 
 @triton.jit
-def _elements(block, top, end_row, span, RAGGED: tl.constexpr):
+def _elements(block, row0, end_row, span, RAGGED: tl.constexpr):
     """The rows of A and of its weight for each sum, and which sums no other block covers."""
-    row = _inside(top, end_row, block.shape[0]) + tl.arange(0, block.shape[0])[:, None]
+    row = _inside(row0, end_row, block.shape[0]) + tl.arange(0, block.shape[0])[:, None]
     b_row = _inside(span.row, span.rows, block.shape[1], RAGGED)
     b_row += tl.arange(0, block.shape[1])[None, :]
-    mask = (row >= top) & (row < end_row)
+    mask = (row >= row0) & (row < end_row)
     if RAGGED:
         mask = mask & (b_row >= span.row) & (b_row < span.rows)
     return row, Span(span.part, b_row, span.rows, span.column), mask
 
 
-@triton.jit(do_not_specialize=["first_row", "end_row", "tiles", "first_tile", "splits"])
-def gemm_kernel(
-    a_ptr,
-    b0_ptr,
-    b1_ptr,
-    b2_ptr,
-    out_ptr,
-    a_strides,
-    b_strides,
-    out_strides,
-    a_tma,
-    b0_tma,
-    b1_tma,
-    b2_tma,
-    extra0_tma,
-    extra1_tma,
-    extra2_tma,
-    partials_ptr,
-    first_row,
-    end_row,
-    tiles,
-    first_tile,
-    splits,
-    PARTS: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    PERSISTENT: tl.constexpr,
-    PDL: tl.constexpr,
-    EARLY_LAUNCH: tl.constexpr,
-):
-    """Computes whole tiles or, given `partials_ptr`, each tile's sum over K in `splits` shares."""
+@triton.jit
+def _compute_tiles(
+    A, B, descriptors, epilogue, partials_ptr, first_row, end_row, tiles, first_tile, splits,
+    PARTS: tl.constexpr, WIDTHS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, PERSISTENT: tl.constexpr, PDL: tl.constexpr, EARLY_LAUNCH: tl.constexpr,
+):  # fmt: skip
+    """Whole tiles or, given `partials_ptr`, each tile's partial sums over `splits` parts of K.
+
+    PARTS are the heights of the weights, and WIDTHS those of their results in the output.
+    """
     SPLIT: tl.constexpr = partials_ptr is not None
     STEPS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
-    ACROSS: tl.constexpr = _tiles_across(PARTS, BLOCK_N)
-    RAGGED: tl.constexpr = _is_ragged(PARTS, BLOCK_N)
-    A = (a_ptr, a_strides)
-    B = ((b0_ptr, b1_ptr, b2_ptr), b_strides)
-    descriptors = (a_tma, (b0_tma, b1_tma, b2_tma), (extra0_tma, extra1_tma, extra2_tma))
-    out = (out_ptr, out_strides)
+    ACROSS: tl.constexpr = _tiles_across(WIDTHS, BLOCK_N)
+    RAGGED: tl.constexpr = _is_ragged(WIDTHS, BLOCK_N)
 
     if PDL:
         # The kernel before may still be writing our inputs. Meanwhile, keep the memory busy.
         first_job = tl.program_id(0)
         tile = first_tile + first_job % tiles
-        first_top, first_place = _origin(tile, first_row, end_row, ACROSS, BLOCK_M)
-        if first_top == first_row:
+        its_row, its_place = _origin(tile, first_row, end_row, ACROSS, BLOCK_M)
+        if its_row == first_row:
             first_k = first_job // tiles * STEPS // splits * BLOCK_K
-            LINES: tl.constexpr = 512 if SPLIT and not EARLY_LAUNCH else 256
-            _prefetch_weights(B, first_place, first_k, PARTS, BLOCK_N, LINES)
+            CACHE_LINES: tl.constexpr = (512 if SPLIT and not EARLY_LAUNCH else 256) // PRODUCTS
+            _prefetch_weights(B, its_place, first_k, PARTS, BLOCK_N, CACHE_LINES)
         tl.extra.cuda.gdc_wait()
         if EARLY_LAUNCH or SPLIT:  # after a split, reduce_kernel holds back the next call
             tl.extra.cuda.gdc_launch_dependents()
 
     # Flattening the two loops loads a tile's first blocks while the tile before it is stored.
-    FLATTEN: tl.constexpr = PERSISTENT and not SPLIT
+    # But with two products in such a loop, ptxas would wait after every matrix instruction.
+    FLATTEN: tl.constexpr = PERSISTENT and not SPLIT and PRODUCTS == 1
     for job in tl.range(tl.program_id(0), tiles * splits, tl.num_programs(0), flatten=FLATTEN):
-        top, place = _origin(first_tile + job % tiles, first_row, end_row, ACROSS, BLOCK_M)
+        row0, place = _origin(first_tile + job % tiles, first_row, end_row, ACROSS, BLOCK_M)
         start, stop = 0, STEPS
         if SPLIT:
             start, stop = job // tiles * STEPS // splits, (job // tiles + 1) * STEPS // splits
         blocks = _accumulate(
-            A, B, descriptors, top, end_row, place, start, stop, PARTS, BLOCK_M, BLOCK_N, BLOCK_K
+            A, B, descriptors, row0, end_row, place, start, stop, PARTS, BLOCK_M, BLOCK_N, BLOCK_K
         )
         if PDL and not EARLY_LAUNCH and not PERSISTENT:
             tl.extra.cuda.gdc_launch_dependents()
 
         for index in tl.static_range(len(blocks)):
-            acc, down, right = blocks[index]
+            sums, down, right = blocks[index]
             if _swaps(BLOCK_M, BLOCK_N):
-                acc = acc.T
-            span = _span(place, right, PARTS, BLOCK_N)
-            row, elements, mask = _elements(acc, top + down, end_row, span, RAGGED)
+                sums = [each.T for each in sums]
+            span = _span(place, right, WIDTHS, BLOCK_N)
+            row, elements, mask = _elements(sums[0], row0 + down, end_row, span, RAGGED)
             if SPLIT:
-                partial_row = job * BLOCK_M + row - top
+                partial_row = PRODUCTS * job * BLOCK_M + row - row0
                 pointers = partials_ptr + (partial_row * BLOCK_N + right + elements.row - span.row)
-                tl.store(pointers, acc, mask)
+                for product in tl.static_range(PRODUCTS):
+                    tl.store(pointers + product * BLOCK_M * BLOCK_N, sums[product], mask)
             else:
-                _finish(acc, out, row, elements, mask, PARTS)
+                _finish(sums, epilogue, row, elements, mask, PARTS)
 
 
 @triton.jit(do_not_specialize=["first_row", "end_row", "tiles", "first_tile", "splits"])
-def reduce_kernel(
-    partials_ptr,
-    out_ptr,
-    out_strides,
-    first_row,
-    end_row,
-    tiles,
-    first_tile,
-    splits,
-    PARTS: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    SPLIT_K: tl.constexpr,
-    PDL: tl.constexpr,
-    EARLY_LAUNCH: tl.constexpr,
-):
-    """Adds the shares of one chunk of a tile, always in the same order."""
-    out = (out_ptr, out_strides)
-    ACROSS: tl.constexpr = _tiles_across(PARTS, BLOCK_N)
+def gemm_kernel(
+    a_ptr, b0_ptr, b1_ptr, b2_ptr, out_ptr, a_strides, b_strides, out_strides, a_tma, b0_tma,
+    b1_tma, b2_tma, extra0_tma, extra1_tma, extra2_tma, partials_ptr, first_row, end_row, tiles,
+    first_tile, splits,
+    PARTS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    PERSISTENT: tl.constexpr, PDL: tl.constexpr, EARLY_LAUNCH: tl.constexpr,
+):  # fmt: skip
+    A = (a_ptr, a_strides)
+    B = ((b0_ptr, b1_ptr, b2_ptr), b_strides)
+    descriptors = (a_tma, (b0_tma, b1_tma, b2_tma), (extra0_tma, extra1_tma, extra2_tma))
+    epilogue = ((out_ptr, out_strides),)
+    _compute_tiles(
+        A, B, descriptors, epilogue, partials_ptr, first_row, end_row, tiles, first_tile, splits,
+        PARTS, PARTS, BLOCK_M, BLOCK_N, BLOCK_K, PERSISTENT, PDL, EARLY_LAUNCH,
+    )  # fmt: skip
+
+
+@triton.jit
+def _reduce_chunk(
+    partials_ptr, epilogue, first_row, end_row, tiles, first_tile, splits,
+    PARTS: tl.constexpr, WIDTHS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    SPLIT_K: tl.constexpr, PDL: tl.constexpr, EARLY_LAUNCH: tl.constexpr,
+):  # fmt: skip
+    """Adds the partial sums of one chunk of a tile, always in the same order."""
+    ACROSS: tl.constexpr = _tiles_across(WIDTHS, BLOCK_N)
     tile, offset = tl.program_id(0), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    top, place = _origin(first_tile + tile, first_row, end_row, ACROSS, BLOCK_M)
-    row, elements = top + offset // BLOCK_N, _span(place, offset % BLOCK_N, PARTS, BLOCK_N)
+    row0, place = _origin(first_tile + tile, first_row, end_row, ACROSS, BLOCK_M)
+    row, elements = row0 + offset // BLOCK_N, _span(place, offset % BLOCK_N, WIDTHS, BLOCK_N)
     mask = (offset < BLOCK_M * BLOCK_N) & (row < end_row) & (elements.row < elements.rows)
     if PDL:
         if EARLY_LAUNCH:
@@ -463,13 +438,30 @@ def reduce_kernel(
         if not EARLY_LAUNCH:
             tl.extra.cuda.gdc_launch_dependents()
 
-    acc = tl.zeros((CHUNK,), tl.float32)
-    for share in tl.static_range(SPLIT_K):
-        job = share * tiles + tile
-        pointers = partials_ptr + job * BLOCK_M * BLOCK_N + offset
-        present = tl.where(share < splits, mask, False)
-        acc += tl.load(pointers, present, other=0.0)
-    _finish(acc, out, row, elements, mask, PARTS)
+    sums = ()
+    for _ in tl.static_range(PRODUCTS):
+        sums += (tl.zeros((CHUNK,), tl.float32),)
+    for split in tl.static_range(SPLIT_K):
+        pointers = partials_ptr + PRODUCTS * (split * tiles + tile) * BLOCK_M * BLOCK_N + offset
+        present, added = tl.where(split < splits, mask, False), ()
+        for product in tl.static_range(PRODUCTS):
+            partial = tl.load(pointers + product * BLOCK_M * BLOCK_N, present, other=0.0)
+            added += (sums[product] + partial,)
+        sums = added
+    _finish(sums, epilogue, row, elements, mask, PARTS)
+
+
+@triton.jit(do_not_specialize=["first_row", "end_row", "tiles", "first_tile", "splits"])
+def reduce_kernel(
+    partials_ptr, out_ptr, out_strides, first_row, end_row, tiles, first_tile, splits,
+    PARTS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT_K: tl.constexpr,
+    PDL: tl.constexpr, EARLY_LAUNCH: tl.constexpr,
+):  # fmt: skip
+    epilogue = ((out_ptr, out_strides),)
+    _reduce_chunk(
+        partials_ptr, epilogue, first_row, end_row, tiles, first_tile, splits,
+        PARTS, PARTS, BLOCK_M, BLOCK_N, SPLIT_K, PDL, EARLY_LAUNCH,
+    )  # fmt: skip
 
 
 def run(

@@ -14,7 +14,7 @@
 # eps = 1e-05
 # coerce = false
 # bias = true
-# checksum = "68975e57b0c643f0"
+# checksum = "dcf7f0f0adc1d0ae"
 # ///
 """LayerNorm over rows of 384 elements.
 
@@ -47,6 +47,7 @@ from torch.compiler import is_dynamo_compiling
 HIDDEN = tl.constexpr(384)
 CHUNK = tl.constexpr(128)  # blocks are powers of two
 CHUNKS = tl.constexpr(3)
+PREFETCHES = tl.constexpr(32)  # of the weight, one for each 64 bytes
 EPS = tl.constexpr(1e-5)
 
 
@@ -64,7 +65,7 @@ TILES = {
 
 @triton.jit
 def _prefetch(pointers):
-    """Bring lines into L2. Unlike a load, this is safe while another kernel writes them."""
+    """Bring cache lines into L2. Unlike a load, this is safe while another kernel writes them."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
 
 
@@ -113,9 +114,9 @@ def layernorm_kernel(
     mask = row < rows
     if PDL:
         if tl.program_id(0) == 0:
-            lines = tl.minimum(tl.arange(0, 32) * 16, HIDDEN - 1)  # one for each 64 bytes
-            _prefetch(weight_ptr + lines)
-            _prefetch(bias_ptr + lines)
+            offsets = tl.minimum(tl.arange(0, PREFETCHES) * 16, HIDDEN - 1)
+            _prefetch(weight_ptr + offsets)
+            _prefetch(bias_ptr + offsets)
         tl.extra.cuda.gdc_wait()  # the kernel before may still be writing our inputs
         tl.extra.cuda.gdc_launch_dependents()
 

@@ -17,7 +17,7 @@
 # logit_scale = 1.0
 # softcap = 0.0
 # chunks = "vocabulary"
-# checksum = "dba39fae516e0542"
+# checksum = "88dfdac531c58554"
 # ///
 """A head from 2048 features to 128256 logits, and their cross entropy.
 
@@ -186,8 +186,8 @@ def _score(x, weight, labels, count, loss, kept=(), totals=None) -> None:
 
 
 def _chunk_width(tokens: int) -> int:
-    share, affordable = _ceil_div(VOCAB.value, FEWEST_CHUNKS), CHUNK_LOGITS // max(tokens, 1)
-    return _ceil_div(min(share, max(affordable, NARROWEST)), GROUP.value) * GROUP.value
+    even, affordable = _ceil_div(VOCAB.value, FEWEST_CHUNKS), CHUNK_LOGITS // max(tokens, 1)
+    return _ceil_div(min(even, max(affordable, NARROWEST)), GROUP.value) * GROUP.value
 
 
 def _finish(in_range, losses, labels, count, loss) -> None:

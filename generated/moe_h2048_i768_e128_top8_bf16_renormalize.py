@@ -18,14 +18,14 @@
 # group_size = 128
 # scale_rows = 1
 # zero_points = false
-# checksum = "1c728f89f725ef9a"
+# checksum = "eeef7f7afc439f57"
 # ///
 """A mixture of 128 experts, of which each token takes 8.
 
-    shares, experts = topk(softmax(logits))
-    shares /= sum(shares)
+    scores, experts = topk(softmax(logits))
+    scores /= sum(scores)
     gate, up = halves(gate_up[expert] @ x)
-    y = sum(share * down[expert] @ (silu(gate) * up)) + residual
+    y = sum(score * down[expert] @ (silu(gate) * up)) + residual
 
 x, y: [..., 2048] bfloat16
 logits: [..., 128] bfloat16, from the router. Of equal ones, the first wins
@@ -34,7 +34,7 @@ down: [128, 2048, 768] bfloat16
 residual: like x, or None
 
 In gate_up, each expert has its gate above its up projection.
-Sums are float32. The activations are rounded, and beyond FEW_TOKENS each expert's output too.
+Sums are float32. The activations are rounded, and beyond GEMV_TOKENS each expert's output too.
 The same input gives the same bits, and the host never waits for the GPU.
 """
 
@@ -60,8 +60,8 @@ INTERMEDIATE = tl.constexpr(768)
 GATE_UP = tl.constexpr(1536)
 EXPERTS = tl.constexpr(128)
 TOP_K = tl.constexpr(8)
-FEW_TOKENS = 4  # up to here, tokens are not grouped by their experts
-RUN = tl.constexpr(8)  # columns of a weight that one thread then takes
+GEMV_TOKENS = 4  # up to here, the GEMVs run, with the tiles in FEW_*_TILES
+VECTOR = tl.constexpr(8)  # columns of a weight that one thread then takes
 
 # Blocks are powers of two.
 PADDED_EXPERTS = tl.constexpr(128)
@@ -153,16 +153,16 @@ FEW_DOWN_TILES = {
 
 
 @triton.jit
-def _flat(values, ROWS: tl.constexpr, RUNS: tl.constexpr):
-    """Of `[rows, runs]`, to load them with a thread for each run.
+def _flat(values, ROWS: tl.constexpr, VECTORS: tl.constexpr):
+    """Of `[rows, vectors]`, to load them with a thread for each vector.
 
     Tritons differ in which of two strided axes they lay threads along, but agree on a single one.
     """
-    return tl.broadcast_to(values, (ROWS, RUNS)).reshape(ROWS * RUNS)
+    return tl.broadcast_to(values, (ROWS, VECTORS)).reshape(ROWS * VECTORS)
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def route_kernel(logits_ptr, experts_ptr, shares_ptr, tokens: tl.int32, PDL: tl.constexpr):
+def route_kernel(logits_ptr, experts_ptr, scores_ptr, tokens: tl.int32, PDL: tl.constexpr):
     """A token and one of its experts are a pair, whose number is token * TOP_K + place."""
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()
@@ -173,7 +173,7 @@ def route_kernel(logits_ptr, experts_ptr, shares_ptr, tokens: tl.int32, PDL: tl.
     logits_ptr += token.to(tl.int64) * EXPERTS
     logits = tl.load(logits_ptr + expert, exists, other=-math.inf).to(tl.float32)
     odds = tl.exp(logits - tl.max(logits, axis=1, keep_dims=True))
-    shares = odds / tl.sum(odds, axis=1, keep_dims=True)
+    scores = odds / tl.sum(odds, axis=1, keep_dims=True)
 
     # As integers in the same order, where even a NaN has a rank, so no choice is out of range.
     TAKEN: tl.constexpr = -(2**31)
@@ -186,9 +186,9 @@ def route_kernel(logits_ptr, experts_ptr, shares_ptr, tokens: tl.int32, PDL: tl.
         keys, places = tl.where(is_next, TAKEN, keys), tl.where(is_next, place, places)
 
     chosen = exists & (places < TOP_K)
-    shares /= tl.sum(tl.where(chosen, shares, 0.0), axis=1, keep_dims=True)
+    scores /= tl.sum(tl.where(chosen, scores, 0.0), axis=1, keep_dims=True)
     tl.store(experts_ptr + token * TOP_K + places, expert, chosen)
-    tl.store(shares_ptr + token * TOP_K + places, shares, chosen)
+    tl.store(scores_ptr + token * TOP_K + places, scores, chosen)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -227,7 +227,7 @@ def _finish(y, y_ptr, residual_ptr, token, column, inside):
 
 @triton.jit(do_not_specialize=["tokens"])
 def combine_kernel(
-    outputs_ptr, shares_ptr, y_ptr, residual_ptr, tokens: tl.int32, PDL: tl.constexpr
+    outputs_ptr, scores_ptr, y_ptr, residual_ptr, tokens: tl.int32, PDL: tl.constexpr
 ):
     """Adds each token's experts in the order of their logits, where atomics would take any."""
     if PDL:
@@ -240,37 +240,37 @@ def combine_kernel(
     for place in tl.static_range(TOP_K):
         pair = token.to(tl.int64) * TOP_K + place
         output = tl.load(outputs_ptr + pair * HIDDEN + column, inside).to(tl.float32)
-        y += tl.load(shares_ptr + pair, token < tokens) * output
+        y += tl.load(scores_ptr + pair, token < tokens) * output
     _finish(y, y_ptr, residual_ptr, token, column, inside)
 
 
 @triton.jit
-def _load_runs(weights, row, run, K: tl.constexpr):
-    """`[rows, runs, a run's elements]`."""
+def _load_vectors(weights, row, vector, K: tl.constexpr):
+    """`[rows, vectors, elements]` of the weights."""
     ROWS: tl.constexpr = row.shape[0]
-    RUNS: tl.constexpr = run.shape[1]
-    row, run = _flat(row, ROWS, RUNS), _flat(run, ROWS, RUNS)
-    column = run[:, None] * RUN + tl.arange(0, RUN)[None, :]
+    VECTORS: tl.constexpr = vector.shape[1]
+    row, vector = _flat(row, ROWS, VECTORS), _flat(vector, ROWS, VECTORS)
+    column = vector[:, None] * VECTOR + tl.arange(0, VECTOR)[None, :]
     pointers = weights[0] + row.to(tl.int64)[:, None] * K + column
     # Each is read once in a whole step of a model, so it should be the first to leave L2.
     block = tl.load(pointers, column < K, other=0, eviction_policy="evict_first")
-    return block.reshape(ROWS, RUNS, RUN)
+    return block.reshape(ROWS, VECTORS, VECTOR)
 
 
 @triton.jit
-def _load_inputs(row_ptrs, run, K: tl.constexpr):
-    """The activations that these runs multiply, eight columns at a time."""
-    column = run[:, :, None] * RUN + tl.arange(0, RUN)[None, None, :]
+def _vector_sums(vectors, inputs):
+    return tl.sum(vectors.to(tl.float32) * inputs, axis=2)
+
+
+@triton.jit
+def _load_inputs(row_ptrs, vector, K: tl.constexpr):
+    """The activations that these vectors multiply, eight columns at a time."""
+    column = vector[:, :, None] * VECTOR + tl.arange(0, VECTOR)[None, None, :]
     return tl.load(row_ptrs + column, column < K, other=0.0).to(tl.float32)
 
 
 @triton.jit
-def _run_sums(runs, inputs):
-    return tl.sum(runs.to(tl.float32) * inputs, axis=2)
-
-
-@triton.jit
-def few_gate_up_kernel(
+def gemv_gate_up_kernel(
     x_ptr,
     experts_ptr,
     inner_ptr,
@@ -290,35 +290,35 @@ def few_gate_up_kernel(
     row = tl.load(experts_ptr + pair) * GATE_UP + tl.minimum(column, INTERMEDIATE - 1)[:, None]
     x_ptr += (pair // TOP_K).to(tl.int64) * x_stride
 
-    gate = tl.zeros((BLOCK_N, BLOCK_K // RUN), tl.float32)
-    up = tl.zeros((BLOCK_N, BLOCK_K // RUN), tl.float32)
+    gate = tl.zeros((BLOCK_N, BLOCK_K // VECTOR), tl.float32)
+    up = tl.zeros((BLOCK_N, BLOCK_K // VECTOR), tl.float32)
     for k in tl.static_range(0, HIDDEN, BLOCK_K):
-        run = k // RUN + tl.arange(0, BLOCK_K // RUN)[None, :]
-        gate_runs = _load_runs(weights, row, run, HIDDEN)
-        up_runs = _load_runs(weights, row + INTERMEDIATE, run, HIDDEN)
-        inputs = _load_inputs(x_ptr, run, HIDDEN)
-        gate += _run_sums(gate_runs, inputs)
-        up += _run_sums(up_runs, inputs)
+        vector = k // VECTOR + tl.arange(0, BLOCK_K // VECTOR)[None, :]
+        gate_vectors = _load_vectors(weights, row, vector, HIDDEN)
+        up_vectors = _load_vectors(weights, row + INTERMEDIATE, vector, HIDDEN)
+        inputs = _load_inputs(x_ptr, vector, HIDDEN)
+        gate += _vector_sums(gate_vectors, inputs)
+        up += _vector_sums(up_vectors, inputs)
     inner = _swiglu(tl.sum(gate, axis=1), tl.sum(up, axis=1))
     tl.store(inner_ptr + pair * INTERMEDIATE + column, inner, column < INTERMEDIATE)
 
 
 @triton.jit
-def _down_runs(weights, experts_ptr, token, column, first, COUNT: tl.constexpr):
-    """Some runs of a token's experts, whose rows count as one long one, with each run's place."""
-    RUNS: tl.constexpr = (INTERMEDIATE + RUN - 1) // RUN
+def _down_vectors(weights, experts_ptr, token, column, first, COUNT: tl.constexpr):
+    """Some vectors of a token's experts, whose rows count as one long one, and their places."""
+    VECTORS: tl.constexpr = (INTERMEDIATE + VECTOR - 1) // VECTOR
     index = first + tl.arange(0, COUNT)[None, :]
-    place = tl.minimum(index // RUNS, TOP_K - 1)
-    pair, run = token * TOP_K + place, index - place * RUNS
+    place = tl.minimum(index // VECTORS, TOP_K - 1)
+    pair, vector = token * TOP_K + place, index - place * VECTORS
     row = tl.load(experts_ptr + pair) * HIDDEN + tl.minimum(column, HIDDEN - 1)[:, None]
-    return _load_runs(weights, row, run, INTERMEDIATE), pair, run
+    return _load_vectors(weights, row, vector, INTERMEDIATE), pair, vector
 
 
 @triton.jit
-def few_down_kernel(
+def gemv_down_kernel(
     inner_ptr,
     settled_ptr,
-    shares_ptr,
+    scores_ptr,
     y_ptr,
     down_ptr,
     residual_ptr,
@@ -327,20 +327,20 @@ def few_down_kernel(
     PDL: tl.constexpr,
 ):
     """Some columns of one token's y. Its experts are `settled` before this kernel starts."""
-    COUNT: tl.constexpr = BLOCK_K // RUN
+    COUNT: tl.constexpr = BLOCK_K // VECTOR
     token, weights = tl.program_id(1), (down_ptr,)
     column = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    runs, pair, run = _down_runs(weights, settled_ptr, token, column, 0, COUNT)
+    vectors, pair, vector = _down_vectors(weights, settled_ptr, token, column, 0, COUNT)
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
 
     sums = tl.zeros((BLOCK_N, COUNT), tl.float32)
-    for first in tl.static_range(0, TOP_K * ((INTERMEDIATE + RUN - 1) // RUN), COUNT):
+    for first in tl.static_range(0, TOP_K * ((INTERMEDIATE + VECTOR - 1) // VECTOR), COUNT):
         if first > 0:
-            runs, pair, run = _down_runs(weights, settled_ptr, token, column, first, COUNT)
-        inputs = _load_inputs(inner_ptr + pair[:, :, None] * INTERMEDIATE, run, INTERMEDIATE)
-        sums += tl.load(shares_ptr + pair) * _run_sums(runs, inputs)
+            vectors, pair, vector = _down_vectors(weights, settled_ptr, token, column, first, COUNT)
+        inputs = _load_inputs(inner_ptr + pair[:, :, None] * INTERMEDIATE, vector, INTERMEDIATE)
+        sums += tl.load(scores_ptr + pair) * _vector_sums(vectors, inputs)
     y, token = tl.sum(sums, axis=1), tl.full((BLOCK_N,), token, tl.int32)
     _finish(y, y_ptr, residual_ptr, token, column, column < HIDDEN)
 
@@ -377,8 +377,8 @@ def _find_tile(counts_ptr, N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.c
     count = tl.sum(tl.where(number == expert, counts, 0))
     # Neighbouring programs take the same weights, which then come from memory once.
     tiles_down = tl.maximum(tl.cdiv(count, BLOCK_M), 1)
-    top = own % tiles_down * BLOCK_M
-    return expert, top, own // tiles_down * BLOCK_N, count - top
+    start = own % tiles_down * BLOCK_M
+    return expert, start, own // tiles_down * BLOCK_N, count - start
 
 
 @triton.jit
@@ -462,10 +462,10 @@ def gate_up_kernel(
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
-    expert, top, first, left = _find_tile(counts_ptr, INTERMEDIATE, BLOCK_M, BLOCK_N)
+    expert, start, first, left = _find_tile(counts_ptr, INTERMEDIATE, BLOCK_M, BLOCK_N)
     if left == 0:
         return
-    work = (pairs_ptr + expert.to(tl.int64) * tokens + top, left, expert, first)
+    work = (pairs_ptr + expert.to(tl.int64) * tokens + start, left, expert, first)
     weights = (gate_up_ptr,)
     if TAIL_M < BLOCK_M and left <= TAIL_M:
         _gate_up_tile(x_ptr, inner_ptr, weights, x_stride, work, TAIL_M, BLOCK_N, BLOCK_K)
@@ -490,10 +490,10 @@ def down_kernel(
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
-    expert, top, first, left = _find_tile(counts_ptr, HIDDEN, BLOCK_M, BLOCK_N)
+    expert, start, first, left = _find_tile(counts_ptr, HIDDEN, BLOCK_M, BLOCK_N)
     if left == 0:
         return
-    work = (pairs_ptr + expert.to(tl.int64) * tokens + top, left, expert, first)
+    work = (pairs_ptr + expert.to(tl.int64) * tokens + start, left, expert, first)
     weights = (down_ptr,)
     if TAIL_M < BLOCK_M and left <= TAIL_M:
         _down_tile(inner_ptr, outputs_ptr, weights, work, TAIL_M, BLOCK_N, BLOCK_K)
@@ -534,7 +534,7 @@ def warmup(device: torch.device | str = "cuda") -> None:
     forms = [(x,)]
     for weights, residual in itertools.product(forms, (None, x)):
         addends = (residual,)
-        _mix_few(x, routes, (weights, weights), addends, x, target)
+        _mix_gemv(x, routes, (weights, weights), addends, x, target)
         for limit, _ in gate_up + down:
             tiles = _pick(gate_up, limit), _pick(down, limit)
             _mix_grouped(x, routes, (weights, weights), addends, x, target, tiles)
@@ -551,8 +551,8 @@ def _mix(x, logits, gate_up, down, residual, y, contiguous=False) -> None:
     routes = _route(logits, tokens, target)
     weights = (gate_up,), (down,)
     addends = (residual,)
-    if tokens <= FEW_TOKENS:
-        _mix_few(x, routes, weights, addends, y, target)
+    if tokens <= GEMV_TOKENS:
+        _mix_gemv(x, routes, weights, addends, y, target)
     else:
         tiles = _pick(GATE_UP_TILES[target], tokens), _pick(DOWN_TILES[target], tokens)
         _mix_grouped(x, routes, weights, addends, y, target, tiles)
@@ -565,12 +565,12 @@ def _plain_tile(target: str) -> FewDownTile:
 
 
 def _route(logits, tokens: int, target: str) -> tuple:
-    """Each pair's expert and its share."""
+    """Each pair's expert and its routing score."""
     experts = _empty(logits, (tokens, TOP_K.value), torch.int32)
-    shares = _empty(logits, (tokens, TOP_K.value), torch.float32)
+    scores = _empty(logits, (tokens, TOP_K.value), torch.float32)
     grid = (_ceil_div(tokens, ROUTED_AT_ONCE.value), 1, 1)
-    _launch(route_kernel, _plain_tile(target), grid, (logits, experts, shares), (tokens,))
-    return experts, shares
+    _launch(route_kernel, _plain_tile(target), grid, (logits, experts, scores), (tokens,))
+    return experts, scores
 
 
 def _variant(x, *others) -> tuple | None:
@@ -579,22 +579,22 @@ def _variant(x, *others) -> tuple | None:
     return (stride, *others) if stride == HIDDEN.value else None
 
 
-def _mix_few(x, routes: tuple, weights: tuple, addends: tuple, y, target: str) -> None:
-    tokens, (experts, shares), stride = x.shape[0], routes, x.stride(0)
+def _mix_gemv(x, routes: tuple, weights: tuple, addends: tuple, y, target: str) -> None:
+    tokens, (experts, scores), stride = x.shape[0], routes, x.stride(0)
     inner = _empty(x, (tokens * TOP_K.value, INTERMEDIATE.value), x.dtype)
     tile = FEW_GATE_UP_TILES[target]
     grid = (_ceil_div(INTERMEDIATE.value, tile.block_n), tokens * TOP_K.value, 1)
     tensors, variant = (x, experts, inner, *weights[0]), _variant(x)
-    _launch(few_gate_up_kernel, tile, grid, tensors, (stride,), variant)
+    _launch(gemv_gate_up_kernel, tile, grid, tensors, (stride,), variant)
 
     tile = FEW_DOWN_TILES[target]
     grid = (_ceil_div(HIDDEN.value, tile.block_n), tokens, 1)
-    tensors = (inner, experts, shares, y, *weights[1], *addends)
-    _launch_last(few_down_kernel, tile, grid, tensors, ())
+    tensors = (inner, experts, scores, y, *weights[1], *addends)
+    _launch_last(gemv_down_kernel, tile, grid, tensors, ())
 
 
 def _mix_grouped(x, routes: tuple, weights: tuple, addends: tuple, y, target: str, tiles) -> None:
-    tokens, (experts, shares), stride = x.shape[0], routes, x.stride(0)
+    tokens, (experts, scores), stride = x.shape[0], routes, x.stride(0)
     plain, rows = _plain_tile(target), tokens * TOP_K.value
     pairs = _empty(x, (EXPERTS.value, tokens), torch.int32)
     counts = _empty(x, (EXPERTS.value,), torch.int32)
@@ -612,7 +612,7 @@ def _mix_grouped(x, routes: tuple, weights: tuple, addends: tuple, y, target: st
 
     across = _ceil_div(HIDDEN.value, COMBINED_COLUMNS.value)
     grid = (_ceil_div(tokens, COMBINED_TOKENS.value), across, 1)
-    _launch_last(combine_kernel, plain, grid, (outputs, shares, y, *addends), (tokens,))
+    _launch_last(combine_kernel, plain, grid, (outputs, scores, y, *addends), (tokens,))
 
 
 def _most_programs(tile, rows: int, columns: int) -> tuple:

@@ -26,7 +26,7 @@
 # fp8_activations = false
 # fp8_input = false
 # fp8_output = false
-# checksum = "61630ae1667f05da"
+# checksum = "372eeba1924590c1"
 # ///
 """A linear layer from 14336 to 4096 features, with int4 weights.
 
@@ -38,8 +38,8 @@ B: [4096, 1792] int32
 scales: [4096, 112] in float16, bfloat16 or float32
 out: [..., 4096] bfloat16
 
-B holds unsigned integers in runs of 16 bytes. Halfword j of a run has its columns j, j + 8 and
-so on, the lowest bits first.
+B holds unsigned integers in vectors of 16 bytes. Halfword j of a vector has its columns j, j + 8
+and so on, the lowest bits first.
 B, scales may each be a tuple of up to three parts, like those of q, k and v.
 Sums are float32. Beyond one row, W and the rows that it multiplies are rounded to bfloat16.
 The same input gives the same bits, but a row's bits may depend on the size of its batch.
@@ -66,8 +66,9 @@ N = tl.constexpr(4096)
 K = tl.constexpr(14336)
 GROUPS = tl.constexpr(112)
 GROUP = tl.constexpr(128)  # columns of B that share a scale
-RUN = tl.constexpr(32)  # columns in 16 bytes of B
-STRIP = tl.constexpr(128)  # the most rows of B in one dot
+VECTOR = tl.constexpr(32)  # columns in 16 bytes of B
+PANEL = tl.constexpr(128)  # the most rows of B in one dot
+PRODUCTS = tl.constexpr(1)  # sums that go into each element of the output
 GROUP_M = tl.constexpr(8)  # tiles that run down the rows before they move right
 CHUNK = tl.constexpr(1024)  # elements that one program of reduce_kernel finishes
 
@@ -128,7 +129,7 @@ ROW_TILES = {
 
 @triton.jit
 def _prefetch(pointers):
-    """Bring lines into L2. Unlike a load, this is safe while another kernel writes them."""
+    """Bring cache lines into L2. Unlike a load, this is safe while another kernel writes them."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
 
 
@@ -173,10 +174,10 @@ def _as_mantissa(halves, MASK: tl.constexpr, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _plane(words, zeros, PLANE: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr):
-    """Both halves of each word, along a new axis. They stay in one register."""
-    SHIFT: tl.constexpr = PLANE * BITS % 8
-    pairs = words >> (PLANE * BITS - SHIFT)
+def _field(words, zeros, FIELD: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr):
+    """One bit field of both halves of each word, along a new axis. They share a register."""
+    SHIFT: tl.constexpr = FIELD * BITS % 8
+    pairs = words >> (FIELD * BITS - SHIFT)
     halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
     return _centered(_as_mantissa(halves, (2**BITS - 1) << SHIFT, DTYPE), zeros, SHIFT, BITS, DTYPE)
 
@@ -185,29 +186,29 @@ def _plane(words, zeros, PLANE: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.cons
 def _integer_block(words, scales, zeros, BITS: tl.constexpr, DTYPE: tl.constexpr):
     """The weights of `[rows, words]`, given the `[rows, groups]` of scales that they span."""
     ROWS: tl.constexpr = words.shape[0]
-    RUNS: tl.constexpr = words.shape[1] // 4
+    VECTORS: tl.constexpr = words.shape[1] // 4
     GROUPS: tl.constexpr = scales.shape[1]
-    words = words.reshape(ROWS, GROUPS, 4 * RUNS // GROUPS)
-    block = _plane(words, zeros, 0, BITS, DTYPE)
+    words = words.reshape(ROWS, GROUPS, 4 * VECTORS // GROUPS)
+    block = _field(words, zeros, 0, BITS, DTYPE)
     if BITS == 4:
-        block = tl.join(block, _plane(words, zeros, 2, BITS, DTYPE))
-        odd = tl.join(_plane(words, zeros, 1, BITS, DTYPE), _plane(words, zeros, 3, BITS, DTYPE))
+        block = tl.join(block, _field(words, zeros, 2, BITS, DTYPE))
+        odd = tl.join(_field(words, zeros, 1, BITS, DTYPE), _field(words, zeros, 3, BITS, DTYPE))
     else:
-        odd = _plane(words, zeros, 1, BITS, DTYPE)
+        odd = _field(words, zeros, 1, BITS, DTYPE)
     # As a dot's left operand, none of this moves a value out of its register.
-    block = tl.join(block, odd).reshape(ROWS, RUNS, 8, 16 // BITS).permute(0, 1, 3, 2)
-    block = block.reshape(ROWS, GROUPS, RUNS * 128 // BITS // GROUPS)
+    block = tl.join(block, odd).reshape(ROWS, VECTORS, 8, 16 // BITS).permute(0, 1, 3, 2)
+    block = block.reshape(ROWS, GROUPS, VECTORS * 128 // BITS // GROUPS)
     block *= (scales.to(DTYPE) * (1 / _unit(DTYPE)))[:, :, None]
-    return block.reshape(ROWS, RUNS * 128 // BITS)
+    return block.reshape(ROWS, VECTORS * 128 // BITS)
 
 
 @triton.jit
-def _flat(values, ROWS: tl.constexpr, RUNS: tl.constexpr):
-    """Of `[rows, runs]`, to load them with a thread for each run.
+def _flat(values, ROWS: tl.constexpr, VECTORS: tl.constexpr):
+    """Of `[rows, vectors]`, to load them with a thread for each vector.
 
     Tritons differ in which of two strided axes they lay threads along, but agree on a single one.
     """
-    return tl.broadcast_to(values, (ROWS, RUNS)).reshape(ROWS * RUNS)
+    return tl.broadcast_to(values, (ROWS, VECTORS)).reshape(ROWS * VECTORS)
 
 
 @triton.jit
@@ -216,15 +217,15 @@ def _column(words, zeros, SHIFT: tl.constexpr, BITS: tl.constexpr):
 
 
 @triton.jit
-def _integer_sums(words, zeros, planes, BITS: tl.constexpr):
-    """Each run of `[rows, runs, 4]` words times one row of the input, before the run's scale.
+def _integer_sums(words, zeros, slices, BITS: tl.constexpr):
+    """Each vector of `[rows, vectors, 4]` words times one row of the input, before its scale.
 
-    The input comes as a tuple of its planes, each `[1, runs, 8]` in float32.
+    The input comes as a tuple of its slices, each `[1, vectors, 8]` in float32.
     """
     sums = tl.zeros(words.shape, tl.float32)
     for index in tl.static_range(16 // BITS):
-        plane = planes[index]
-        inputs = tl.split(plane.reshape(plane.shape[0], plane.shape[1], 4, 2))
+        columns = slices[index]
+        inputs = tl.split(columns.reshape(columns.shape[0], columns.shape[1], 4, 2))
         sums = tl.fma(_column(words, zeros, index * BITS, BITS), inputs[0], sums)
         sums = tl.fma(_column(words >> 12, zeros, index * BITS + 4, BITS), inputs[1], sums)
     return tl.sum(sums, axis=2) * (1 / _unit(tl.float32))
@@ -343,8 +344,8 @@ def _rows(first, end, HEIGHT: tl.constexpr):
 
 
 @triton.jit
-def _strip(matrix, descriptor, first, row, WIDTH: tl.constexpr, STEP: tl.constexpr):
-    """Some rows of A or B, as `_load` needs them: for TMA if there is a descriptor."""
+def _panel(matrix, descriptor, first, row, WIDTH: tl.constexpr, STEP: tl.constexpr):
+    """A panel is some rows of A or B, as `_load` needs them: for TMA if there is a descriptor."""
     if descriptor is not None:
         return descriptor, first
     else:
@@ -354,13 +355,13 @@ def _strip(matrix, descriptor, first, row, WIDTH: tl.constexpr, STEP: tl.constex
 
 
 @triton.jit
-def _load(strip, start, WIDTH: tl.constexpr):
-    """The block of a strip from this column on, with zeros beyond its last."""
-    if len(strip) == 2:
-        descriptor, first = strip
+def _load(panel, start, WIDTH: tl.constexpr):
+    """The block of a panel from this column on, with zeros beyond its last."""
+    if len(panel) == 2:
+        descriptor, first = panel
         return descriptor.load([first, start])
     else:
-        pointers, stride, column = strip
+        pointers, stride, column = panel
         pointers += tl.cast(start, tl.int64) * stride
         if WIDTH % column.shape[1]:
             return tl.load(pointers, start + column < WIDTH, other=0)
@@ -376,20 +377,20 @@ def _factors(pointer, row, group):
 
 
 @triton.jit
-def _weight_strip(weight, descriptor, span, HEIGHT: tl.constexpr, BLOCK_K: tl.constexpr):
+def _weight_panel(weight, descriptor, span, HEIGHT: tl.constexpr, BLOCK_K: tl.constexpr):
     row, matrix = _rows(span.row, span.rows, HEIGHT), (weight[0], None)
-    strip = _strip(matrix, descriptor, span.row, row, K // 8, BLOCK_K // 8)
-    return weight, strip, span.row, row
+    panel = _panel(matrix, descriptor, span.row, row, K // 8, BLOCK_K // 8)
+    return weight, panel, span.row, row
 
 
 @triton.jit
-def _weight_strips(
+def _weight_panels(
     B, descriptors, place, PARTS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr
 ):
     """The rows of B for each of a tile's dots."""
     RAGGED: tl.constexpr = _is_ragged(PARTS, BLOCK_N)
-    HEIGHT: tl.constexpr = min(BLOCK_N, STRIP)
-    strips = ()
+    HEIGHT: tl.constexpr = min(BLOCK_N, PANEL)
+    panels = ()
     for right in tl.static_range(0, BLOCK_N, HEIGHT):
         span = _moved_inside(_span(place, right, PARTS, BLOCK_N), HEIGHT, RAGGED)
         descriptor = descriptors[0]
@@ -397,14 +398,14 @@ def _weight_strips(
             for index in tl.static_range(1, len(PARTS)):
                 if span.part == index:
                     descriptor = descriptors[index]
-        strips += (_weight_strip(_weight(B, span.part, PARTS), descriptor, span, HEIGHT, BLOCK_K),)
-    return strips
+        panels += (_weight_panel(_weight(B, span.part, PARTS), descriptor, span, HEIGHT, BLOCK_K),)
+    return panels
 
 
 @triton.jit
-def _step_factors(weight_strip, step, BLOCK_K: tl.constexpr):
-    """The scales of a strip, for the groups that a step spans."""
-    weight, _, _, row = weight_strip
+def _step_factors(weight_panel, step, BLOCK_K: tl.constexpr):
+    """The scales of a panel, for the groups that a step spans."""
+    weight, _, _, row = weight_panel
     SPANNED: tl.constexpr = (BLOCK_K + GROUP - 1) // GROUP
     first = step * SPANNED if SPANNED > 1 else step * BLOCK_K // GROUP
     group = first + tl.arange(0, SPANNED)[None, :]
@@ -412,17 +413,17 @@ def _step_factors(weight_strip, step, BLOCK_K: tl.constexpr):
 
 
 @triton.jit
-def _unpacked(weight_strip, factors, k):
-    packed = _load(weight_strip[1], k // 8, K // 8)
+def _unpacked(weight_panel, factors, k):
+    packed = _load(weight_panel[1], k // 8, K // 8)
     return _integer_block(packed, factors[0], None, 4, tl.bfloat16)
 
 
 @triton.jit
-def _prefetch_weights(B, place, k, PARTS: tl.constexpr, BLOCK_N: tl.constexpr, LINES: tl.constexpr):
-    """Send the first lines of 128 bytes of each of a tile's rows of B to L2."""
-    line, per_row = tl.arange(0, LINES), tl.cdiv(LINES, BLOCK_N)
-    span = _span(place, line // per_row, PARTS, BLOCK_N)
-    row, column = tl.minimum(span.row, span.rows - 1), k + line % per_row * 8 * RUN
+def _prefetch_weights(B, place, k, PARTS: tl.constexpr, BLOCK_N: tl.constexpr, COUNT: tl.constexpr):
+    """Send COUNT cache lines of 128 bytes to L2: the first of each of a tile's rows of B."""
+    index, per_row = tl.arange(0, COUNT), tl.cdiv(COUNT, BLOCK_N)
+    span = _span(place, index // per_row, PARTS, BLOCK_N)
+    row, column = tl.minimum(span.row, span.rows - 1), k + index % per_row * 8 * VECTOR
     offsets = row.to(tl.int64) * K + tl.minimum(column, K - 1)
     offsets //= 8
     _prefetch(_pointer_of(B[0], span.part, PARTS) + offsets)
@@ -435,22 +436,22 @@ def _swaps(block_m, block_n):
 
 
 @triton.jit
-def _unpacking_loop(a_strip, strips, start, stop, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr):
+def _unpacking_loop(a_panel, panels, start, stop, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr):
     """The weights are on the left, which is the side that tensor cores take from registers."""
-    sums = (tl.zeros((strips[0][3].shape[0], BLOCK_M), tl.float32),) * len(strips)
+    sums = (tl.zeros((panels[0][3].shape[0], BLOCK_M), tl.float32),) * len(panels)
     # Long steps load their scales a step ahead. With one group, Triton would then lay out the
     # weights to suit the scales, and pass them through shared memory.
     AHEAD: tl.constexpr = BLOCK_K > GROUP
-    ahead = [_step_factors(strip, start, BLOCK_K) for strip in strips]
+    ahead = [_step_factors(panel, start, BLOCK_K) for panel in panels]
     for step in range(start, stop):
         if AHEAD:
-            factors, ahead = ahead, [_step_factors(strip, step + 1, BLOCK_K) for strip in strips]
+            factors, ahead = ahead, [_step_factors(panel, step + 1, BLOCK_K) for panel in panels]
         else:
-            factors = [_step_factors(strip, step, BLOCK_K) for strip in strips]
+            factors = [_step_factors(panel, step, BLOCK_K) for panel in panels]
         k = step * BLOCK_K
-        a, added = _load(a_strip, k, K), ()
-        for index in tl.static_range(len(strips)):
-            added += (tl.dot(_unpacked(strips[index], factors[index], k), a.T, sums[index]),)
+        a, added = _load(a_panel, k, K), ()
+        for index in tl.static_range(len(panels)):
+            added += (tl.dot(_unpacked(panels[index], factors[index], k), a.T, sums[index]),)
             _finish_dots()
         sums = added
     return [each.T for each in sums]
@@ -458,92 +459,79 @@ def _unpacking_loop(a_strip, strips, start, stop, BLOCK_M: tl.constexpr, BLOCK_K
 
 @triton.jit
 def _accumulate(
-    A,
-    B,
-    descriptors,
-    top,
-    end_row,
-    place,
-    start,
-    stop,
-    PARTS: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-):
+    A, B, descriptors, row0, end_row, place, start, stop,
+    PARTS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
     """A tile's sums over some steps of K: for each of its blocks, with its row and its column."""
-    first = _inside(top, end_row, BLOCK_M)
+    first = _inside(row0, end_row, BLOCK_M)
     row = _rows(first, end_row, BLOCK_M)
-    a_strip = _strip(A[0], descriptors[0], first, row, K, BLOCK_K)
-    strips = _weight_strips(B, descriptors[1:], place, PARTS, BLOCK_N, BLOCK_K)
-    sums = _unpacking_loop(a_strip, strips, start, stop, BLOCK_M, BLOCK_K)
+    a_panel = _panel(A[0], descriptors[0], first, row, K, BLOCK_K)
+    panels = _weight_panels(B, descriptors[1:], place, PARTS, BLOCK_N, BLOCK_K)
+    sums = _unpacking_loop(a_panel, panels, start, stop, BLOCK_M, BLOCK_K)
     blocks = ()
     for index in tl.static_range(len(sums)):
-        blocks += ((sums[index], 0, index * STRIP),)
+        blocks += (((sums[index],), 0, index * PANEL),)
     return blocks
 
 
 @triton.jit
-def _finish(acc, out, row, span, mask, PARTS: tl.constexpr):
+def _finish(sums, epilogue, row, span, mask, PARTS: tl.constexpr):
     """`span.row` holds each element's row of its weight."""
+    (acc,) = sums
+    (out,) = epilogue
     column = span.column + span.row
     tl.store(_address(out, row, column, N), acc, mask)
 
 
 @triton.jit
-def _elements(block, top, end_row, span, RAGGED: tl.constexpr):
+def _elements(block, row0, end_row, span, RAGGED: tl.constexpr):
     """The rows of A and of its weight for each sum, and which sums no other block covers."""
-    row = _inside(top, end_row, block.shape[0]) + tl.arange(0, block.shape[0])[:, None]
+    row = _inside(row0, end_row, block.shape[0]) + tl.arange(0, block.shape[0])[:, None]
     b_row = _inside(span.row, span.rows, block.shape[1], RAGGED)
     b_row += tl.arange(0, block.shape[1])[None, :]
-    mask = (row >= top) & (row < end_row)
+    mask = (row >= row0) & (row < end_row)
     if RAGGED:
         mask = mask & (b_row >= span.row) & (b_row < span.rows)
     return row, Span(span.part, b_row, span.rows, span.column), mask
 
 
 @triton.jit
-def _load_runs(weight, row, k, BLOCK_K: tl.constexpr):
-    """`[rows, runs, 16 bytes]` of B, and their scales."""
+def _load_vectors(weights, row, vector, K: tl.constexpr):
+    """`[rows, vectors, elements]` of the weights, and their scales."""
     ROWS: tl.constexpr = row.shape[0]
-    RUNS: tl.constexpr = BLOCK_K // RUN
-    row, run = _flat(row, ROWS, RUNS), _flat(k // RUN + tl.arange(0, RUNS)[None, :], ROWS, RUNS)
-    column = run[:, None] * 4 + tl.arange(0, 4)[None, :]
-    pointers = _address((weight[0], None), row[:, None], column, K // 8)
+    VECTORS: tl.constexpr = vector.shape[1]
+    WIDTH: tl.constexpr = K // 8
+    row, vector = _flat(row, ROWS, VECTORS), _flat(vector, ROWS, VECTORS)
+    column = vector[:, None] * 4 + tl.arange(0, 4)[None, :]
+    pointers = weights[0] + row.to(tl.int64)[:, None] * WIDTH + column
     # Each is read once in a whole step of a model, so it should be the first to leave L2.
-    packed = tl.load(pointers, column < K // 8, other=0, eviction_policy="evict_first")
-    group = run // (GROUP // RUN)
-    scales = _factors(weight[1], row, group).reshape(ROWS, RUNS)
-    return packed.reshape(ROWS, RUNS, 4), scales
+    block = tl.load(pointers, column < WIDTH, other=0, eviction_policy="evict_first")
+    group = vector // (GROUP // VECTOR)
+    scales = _factors(weights[1], row, group).reshape(ROWS, VECTORS)
+    return block.reshape(ROWS, VECTORS, 4), scales
 
 
 @triton.jit
-def _run_sums(runs, planes):
-    packed, scales = runs
-    return _integer_sums(packed, None, planes, 4) * scales.to(tl.float32)
+def _vector_sums(vectors, inputs):
+    block, scales = vectors
+    return _integer_sums(block, None, inputs, 4) * scales.to(tl.float32)
 
 
 @triton.jit
-def row_kernel(
-    a_ptr,
-    b0_ptr,
-    b1_ptr,
-    b2_ptr,
-    scales0_ptr,
-    scales1_ptr,
-    scales2_ptr,
-    out_ptr,
-    a_strides,
+def _load_step(weight, row, k, BLOCK_K: tl.constexpr):
+    return _load_vectors(weight, row, k // VECTOR + tl.arange(0, BLOCK_K // VECTOR)[None, :], K)
+
+
+@triton.jit
+def gemv_kernel(
+    a_ptr, b0_ptr, b1_ptr, b2_ptr, scales0_ptr, scales1_ptr, scales2_ptr, out_ptr, a_strides,
     out_strides,
-    PARTS: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    UNROLL: tl.constexpr,
+    PARTS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, UNROLL: tl.constexpr,
     PDL: tl.constexpr,
-):
-    """Multiplies one row of A by a few of B, without tensor cores."""
+):  # fmt: skip
+    """Multiplies one row of A by BLOCK_N of B, without tensor cores."""
     B = ((b0_ptr, b1_ptr, b2_ptr), (scales0_ptr, scales1_ptr, scales2_ptr))
-    out = (out_ptr, out_strides)
+    epilogue = ((out_ptr, out_strides),)
     span, first = _span(tl.program_id(0), 0, PARTS, BLOCK_N), tl.zeros((), tl.int32)
     row = tl.minimum(span.row + tl.arange(0, BLOCK_N), span.rows - 1)[:, None]
     weights = (_weight(B, span.part, PARTS),)
@@ -551,126 +539,110 @@ def row_kernel(
         tl.extra.cuda.gdc_launch_dependents()
     if PDL:
         tl.extra.cuda.gdc_wait()
-    ahead = [_load_runs(weight, row, 0, BLOCK_K) for weight in weights]
+    ahead = [_load_step(weight, row, 0, BLOCK_K) for weight in weights]
 
-    acc = tl.zeros((BLOCK_N, BLOCK_K // RUN), tl.float32)
-    plane = tl.arange(0, BLOCK_K // RUN)[None, :, None] * RUN + tl.arange(0, 8)[None, None, :]
+    acc = tl.zeros((BLOCK_N, BLOCK_K // VECTOR), tl.float32)
+    vector = tl.arange(0, BLOCK_K // VECTOR)[None, :, None]
+    in_step = vector * VECTOR + tl.arange(0, 8)[None, None, :]
     for k in tl.range(0, K, BLOCK_K, loop_unroll_factor=UNROLL):
-        runs, planes = ahead, ()
-        ahead = [_load_runs(weight, row, k + BLOCK_K, BLOCK_K) for weight in weights]
-        for offset in tl.static_range(0, RUN, 8):
-            column = k + offset + plane
+        vectors, slices = ahead, ()
+        ahead = [_load_step(weight, row, k + BLOCK_K, BLOCK_K) for weight in weights]
+        for offset in tl.static_range(0, VECTOR, 8):
+            column = k + offset + in_step
             a = tl.load(_address((a_ptr, a_strides), first, column, K), column < K, other=0.0)
             a = a.to(tl.float32)
-            planes += (a,)
-        acc += _run_sums(runs[0], planes)
+            slices += (a,)
+        acc += _vector_sums(vectors[0], slices)
 
     acc = tl.sum(acc, axis=1)
     b_row = span.row + tl.arange(0, BLOCK_N)
     elements = Span(span.part, b_row, span.rows, span.column)
-    _finish(acc, out, first, elements, b_row < span.rows, PARTS)
+    _finish((acc,), epilogue, first, elements, b_row < span.rows, PARTS)
 
 
-@triton.jit(do_not_specialize=["first_row", "end_row", "tiles", "first_tile", "splits"])
-def gemm_kernel(
-    a_ptr,
-    b0_ptr,
-    b1_ptr,
-    b2_ptr,
-    scales0_ptr,
-    scales1_ptr,
-    scales2_ptr,
-    out_ptr,
-    a_strides,
-    out_strides,
-    a_tma,
-    b0_tma,
-    b1_tma,
-    b2_tma,
-    partials_ptr,
-    first_row,
-    end_row,
-    tiles,
-    first_tile,
-    splits,
-    PARTS: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    PDL: tl.constexpr,
-    EARLY_LAUNCH: tl.constexpr,
-):
-    """Computes whole tiles or, given `partials_ptr`, each tile's sum over K in `splits` shares."""
+@triton.jit
+def _compute_tiles(
+    A, B, descriptors, epilogue, partials_ptr, first_row, end_row, tiles, first_tile, splits,
+    PARTS: tl.constexpr, WIDTHS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, PDL: tl.constexpr, EARLY_LAUNCH: tl.constexpr,
+):  # fmt: skip
+    """Whole tiles or, given `partials_ptr`, each tile's partial sums over `splits` parts of K.
+
+    PARTS are the heights of the weights, and WIDTHS those of their results in the output.
+    """
     SPLIT: tl.constexpr = partials_ptr is not None
     STEPS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
-    ACROSS: tl.constexpr = _tiles_across(PARTS, BLOCK_N)
-    RAGGED: tl.constexpr = _is_ragged(PARTS, BLOCK_N)
-    A = ((a_ptr, a_strides), None)
-    B = ((b0_ptr, b1_ptr, b2_ptr), (scales0_ptr, scales1_ptr, scales2_ptr))
-    descriptors = (a_tma, b0_tma, b1_tma, b2_tma)
-    out = (out_ptr, out_strides)
+    ACROSS: tl.constexpr = _tiles_across(WIDTHS, BLOCK_N)
+    RAGGED: tl.constexpr = _is_ragged(WIDTHS, BLOCK_N)
 
     if PDL:
         # The kernel before may still be writing our inputs. Meanwhile, keep the memory busy.
         first_job = tl.program_id(0)
         tile = first_tile + first_job % tiles
-        first_top, first_place = _origin(tile, first_row, end_row, ACROSS, BLOCK_M)
-        if first_top == first_row:
+        its_row, its_place = _origin(tile, first_row, end_row, ACROSS, BLOCK_M)
+        if its_row == first_row:
             first_k = first_job // tiles * STEPS // splits * BLOCK_K
-            LINES: tl.constexpr = 512 if SPLIT and not EARLY_LAUNCH else 256
-            _prefetch_weights(B, first_place, first_k, PARTS, BLOCK_N, LINES)
+            CACHE_LINES: tl.constexpr = (512 if SPLIT and not EARLY_LAUNCH else 256) // PRODUCTS
+            _prefetch_weights(B, its_place, first_k, PARTS, BLOCK_N, CACHE_LINES)
         tl.extra.cuda.gdc_wait()
         if EARLY_LAUNCH or SPLIT:  # after a split, reduce_kernel holds back the next call
             tl.extra.cuda.gdc_launch_dependents()
 
     for job in range(tl.program_id(0), tiles * splits, tl.num_programs(0)):
-        top, place = _origin(first_tile + job % tiles, first_row, end_row, ACROSS, BLOCK_M)
+        row0, place = _origin(first_tile + job % tiles, first_row, end_row, ACROSS, BLOCK_M)
         start, stop = 0, STEPS
         if SPLIT:
             start, stop = job // tiles * STEPS // splits, (job // tiles + 1) * STEPS // splits
         blocks = _accumulate(
-            A, B, descriptors, top, end_row, place, start, stop, PARTS, BLOCK_M, BLOCK_N, BLOCK_K
+            A, B, descriptors, row0, end_row, place, start, stop, PARTS, BLOCK_M, BLOCK_N, BLOCK_K
         )
         if PDL and not EARLY_LAUNCH:
             tl.extra.cuda.gdc_launch_dependents()
 
         for index in tl.static_range(len(blocks)):
-            acc, down, right = blocks[index]
+            sums, down, right = blocks[index]
             if _swaps(BLOCK_M, BLOCK_N):
-                acc = acc.T
-            span = _span(place, right, PARTS, BLOCK_N)
-            row, elements, mask = _elements(acc, top + down, end_row, span, RAGGED)
+                sums = [each.T for each in sums]
+            span = _span(place, right, WIDTHS, BLOCK_N)
+            row, elements, mask = _elements(sums[0], row0 + down, end_row, span, RAGGED)
             if SPLIT:
-                partial_row = job * BLOCK_M + row - top
+                partial_row = PRODUCTS * job * BLOCK_M + row - row0
                 pointers = partials_ptr + (partial_row * BLOCK_N + right + elements.row - span.row)
-                tl.store(pointers, acc, mask)
+                for product in tl.static_range(PRODUCTS):
+                    tl.store(pointers + product * BLOCK_M * BLOCK_N, sums[product], mask)
             else:
-                _finish(acc, out, row, elements, mask, PARTS)
+                _finish(sums, epilogue, row, elements, mask, PARTS)
 
 
 @triton.jit(do_not_specialize=["first_row", "end_row", "tiles", "first_tile", "splits"])
-def reduce_kernel(
-    partials_ptr,
-    out_ptr,
-    out_strides,
-    first_row,
-    end_row,
-    tiles,
-    first_tile,
+def gemm_kernel(
+    a_ptr, b0_ptr, b1_ptr, b2_ptr, scales0_ptr, scales1_ptr, scales2_ptr, out_ptr, a_strides,
+    out_strides, a_tma, b0_tma, b1_tma, b2_tma, partials_ptr, first_row, end_row, tiles, first_tile,
     splits,
-    PARTS: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    SPLIT_K: tl.constexpr,
-    PDL: tl.constexpr,
-    EARLY_LAUNCH: tl.constexpr,
-):
-    """Adds the shares of one chunk of a tile, always in the same order."""
-    out = (out_ptr, out_strides)
-    ACROSS: tl.constexpr = _tiles_across(PARTS, BLOCK_N)
+    PARTS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    PDL: tl.constexpr, EARLY_LAUNCH: tl.constexpr,
+):  # fmt: skip
+    A = ((a_ptr, a_strides), None)
+    B = ((b0_ptr, b1_ptr, b2_ptr), (scales0_ptr, scales1_ptr, scales2_ptr))
+    descriptors = (a_tma, b0_tma, b1_tma, b2_tma)
+    epilogue = ((out_ptr, out_strides),)
+    _compute_tiles(
+        A, B, descriptors, epilogue, partials_ptr, first_row, end_row, tiles, first_tile, splits,
+        PARTS, PARTS, BLOCK_M, BLOCK_N, BLOCK_K, PDL, EARLY_LAUNCH,
+    )  # fmt: skip
+
+
+@triton.jit
+def _reduce_chunk(
+    partials_ptr, epilogue, first_row, end_row, tiles, first_tile, splits,
+    PARTS: tl.constexpr, WIDTHS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    SPLIT_K: tl.constexpr, PDL: tl.constexpr, EARLY_LAUNCH: tl.constexpr,
+):  # fmt: skip
+    """Adds the partial sums of one chunk of a tile, always in the same order."""
+    ACROSS: tl.constexpr = _tiles_across(WIDTHS, BLOCK_N)
     tile, offset = tl.program_id(0), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    top, place = _origin(first_tile + tile, first_row, end_row, ACROSS, BLOCK_M)
-    row, elements = top + offset // BLOCK_N, _span(place, offset % BLOCK_N, PARTS, BLOCK_N)
+    row0, place = _origin(first_tile + tile, first_row, end_row, ACROSS, BLOCK_M)
+    row, elements = row0 + offset // BLOCK_N, _span(place, offset % BLOCK_N, WIDTHS, BLOCK_N)
     mask = (offset < BLOCK_M * BLOCK_N) & (row < end_row) & (elements.row < elements.rows)
     if PDL:
         if EARLY_LAUNCH:
@@ -679,13 +651,30 @@ def reduce_kernel(
         if not EARLY_LAUNCH:
             tl.extra.cuda.gdc_launch_dependents()
 
-    acc = tl.zeros((CHUNK,), tl.float32)
-    for share in tl.static_range(SPLIT_K):
-        job = share * tiles + tile
-        pointers = partials_ptr + job * BLOCK_M * BLOCK_N + offset
-        present = tl.where(share < splits, mask, False)
-        acc += tl.load(pointers, present, other=0.0)
-    _finish(acc, out, row, elements, mask, PARTS)
+    sums = ()
+    for _ in tl.static_range(PRODUCTS):
+        sums += (tl.zeros((CHUNK,), tl.float32),)
+    for split in tl.static_range(SPLIT_K):
+        pointers = partials_ptr + PRODUCTS * (split * tiles + tile) * BLOCK_M * BLOCK_N + offset
+        present, added = tl.where(split < splits, mask, False), ()
+        for product in tl.static_range(PRODUCTS):
+            partial = tl.load(pointers + product * BLOCK_M * BLOCK_N, present, other=0.0)
+            added += (sums[product] + partial,)
+        sums = added
+    _finish(sums, epilogue, row, elements, mask, PARTS)
+
+
+@triton.jit(do_not_specialize=["first_row", "end_row", "tiles", "first_tile", "splits"])
+def reduce_kernel(
+    partials_ptr, out_ptr, out_strides, first_row, end_row, tiles, first_tile, splits,
+    PARTS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT_K: tl.constexpr,
+    PDL: tl.constexpr, EARLY_LAUNCH: tl.constexpr,
+):  # fmt: skip
+    epilogue = ((out_ptr, out_strides),)
+    _reduce_chunk(
+        partials_ptr, epilogue, first_row, end_row, tiles, first_tile, splits,
+        PARTS, PARTS, BLOCK_M, BLOCK_N, SPLIT_K, PDL, EARLY_LAUNCH,
+    )  # fmt: skip
 
 
 def run(
@@ -710,13 +699,9 @@ def run(
         raise _wrong_shape("A", A, "...", K.value)
     B = _checked_parts("B", B, torch.int32, (N.value, K.value // 8), A.device, most=3)
     scales = _checked_parts(
-        "scales",
-        scales,
-        (torch.bfloat16, torch.float16, torch.float32),
-        (N.value, GROUPS.value),
-        A.device,
-        most=3,
-    )
+        "scales", scales, (torch.bfloat16, torch.float16, torch.float32), (N.value, GROUPS.value),
+        A.device, most=3,
+    )  # fmt: skip
     _check_lengths("scales", scales, _lengths(B))
     if out is not None:
         _check("out", out, torch.bfloat16, (*A.shape[:-1], N.value), A.device)
@@ -771,7 +756,7 @@ def _multiply(A, B, scales, out, contiguous=False) -> None:
         grid = (sum(_ceil_div(part, tile.block_n) for part in parts), 1, 1)
         tensors = (A, *rest)
         variant = None if strides[0] else (parts, scales[0].dtype)
-        _launch(row_kernel, tile, grid, tensors, (*strides, parts), variant)
+        _launch(gemv_kernel, tile, grid, tensors, (*strides, parts), variant)
     else:
         ((tile, programs, scalars),) = _plan(target, rows, parts, _multiprocessors(device))
         if tile.tma and not _suits_tma(A, strides[0], B):
@@ -823,7 +808,7 @@ def _launch_tiles(tensors, strides, parts, tile: GemmTile, programs: int, scalar
 def _describe(tile: GemmTile, tensors: tuple, strides: tuple, parts: tuple, rows: int) -> list:
     """TMA's descriptors: of A, and of each weight."""
     a = (tensors[0], (rows, K.value), strides[0] or (K.value, 1), [tile.block_m, tile.block_k])
-    block = [min(tile.block_n, STRIP.value), tile.block_k // 8]
+    block = [min(tile.block_n, PANEL.value), tile.block_k // 8]
     weights = tensors[1 : 1 + len(parts)]
     described = [TensorDescriptor.from_tensor(weight, block) for weight in weights]
     return [TensorDescriptor(*a), *described, *[None] * (3 - len(parts))]

@@ -15,7 +15,7 @@
 # weight_offset = 0
 # rounding = "float32"
 # epilogue = "none"
-# checksum = "23fb90adb87841ad"
+# checksum = "5764c61045dc343f"
 # ///
 """RMSNorm over rows of 128 elements.
 
@@ -46,6 +46,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 HIDDEN = tl.constexpr(128)
+PREFETCHES = tl.constexpr(4)  # of the weight, one for each 64 bytes
 EPS = tl.constexpr(1e-5)
 
 
@@ -63,7 +64,7 @@ TILES = {
 
 @triton.jit
 def _prefetch(pointers):
-    """Bring lines into L2. Unlike a load, this is safe while another kernel writes them."""
+    """Bring cache lines into L2. Unlike a load, this is safe while another kernel writes them."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
 
 
@@ -111,8 +112,8 @@ def rmsnorm_kernel(
     mask = row < rows
     if PDL:
         if tl.program_id(0) == 0:
-            lines = tl.minimum(tl.arange(0, 4) * 32, HIDDEN - 1)  # one for each 64 bytes
-            _prefetch(weight_ptr + lines)
+            offsets = tl.minimum(tl.arange(0, PREFETCHES) * 32, HIDDEN - 1)
+            _prefetch(weight_ptr + offsets)
         tl.extra.cuda.gdc_wait()  # the kernel before may still be writing our inputs
         tl.extra.cuda.gdc_launch_dependents()
 

@@ -13,7 +13,7 @@
 # activation = "swiglu"
 # bias = false
 # eps = 1e-05
-# checksum = "70bf09e4d43534a6"
+# checksum = "1abba907892d9a2b"
 # ///
 """A transition with 512 hidden channels, which never leave the multiprocessor.
 
@@ -123,12 +123,12 @@ def _gated(half_value, half_logit, TANH: tl.constexpr):
 
 @triton.jit
 def _shuffle(rows):
-    """Put each thread's 16 bytes of a row in the columns where the tensor cores want its share.
+    """Put each thread's 16 bytes of a row in the columns where the tensor cores want them.
 
     Doing this to both z and the weights leaves their product as it was.
     """
-    RUN: tl.constexpr = min(4 * VECTOR, rows.shape[1])  # what four threads have
-    parts = rows.reshape(rows.shape[0], rows.shape[1] // RUN, 4, RUN // 8, 2)
+    QUAD: tl.constexpr = min(4 * VECTOR, rows.shape[1])  # the columns that four threads have
+    parts = rows.reshape(rows.shape[0], rows.shape[1] // QUAD, 4, QUAD // 8, 2)
     return parts.permute(0, 1, 3, 2, 4).reshape(rows.shape)
 
 
@@ -188,12 +188,7 @@ def _store_rows(matrix_ptr, row, values, WIDTH: tl.constexpr):
 
 @triton.jit
 def pack_kernel(
-    packed_ptr,
-    norm_weight_ptr,
-    norm_bias_ptr,
-    gate_weight_ptr,
-    up_weight_ptr,
-    down_weight_ptr,
+    packed_ptr, norm_weight_ptr, norm_bias_ptr, gate_weight_ptr, up_weight_ptr, down_weight_ptr
 ):
     """Eight hidden channels of each matrix."""
     start = tl.program_id(0) * 8

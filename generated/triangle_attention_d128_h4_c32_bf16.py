@@ -16,7 +16,7 @@
 # transpose_bias = false
 # bias = false
 # eps = 1e-05
-# checksum = "ee7b7cae795c2576"
+# checksum = "db79ee4e53c36fbe"
 # ///
 """Triangle attention around the starting node, with 4 heads of 32 channels.
 
@@ -127,7 +127,7 @@ FRONT_TILES = {
 class CoreTile(NamedTuple):
     block_queries: int  # Queries in a program.
     block_keys: int  # Keys in one step.
-    group_lines: int  # Lines whose programs run together.
+    group_lines: int  # Pair rows whose programs run together.
     num_warps: int  # Warps in a program.
     num_stages: int  # Depth of the pipeline of loads.
     maxnreg: int  # Most registers in a thread, or 0 for any number.
@@ -167,11 +167,12 @@ def _round_up(size):
 
 @triton.jit
 def _locate(tile, window, BLOCK_PAIRS: tl.constexpr):
-    """A tile is a run of pairs in one line: its batch, that line, and its first column."""
-    _, n, top, lines = window
-    tiles_in_line = tl.cdiv(n, BLOCK_PAIRS)
-    line = tile // tiles_in_line
-    return (line // lines).to(tl.int64), top + line % lines, tile % tiles_in_line * BLOCK_PAIRS
+    """A tile is some neighbouring pairs (i, j) of one pair row: its batch, i, and its first j."""
+    _, n, i0, pair_rows = window
+    across = tl.cdiv(n, BLOCK_PAIRS)
+    pair_row = tile // across
+    batch = (pair_row // pair_rows).to(tl.int64)
+    return batch, i0 + pair_row % pair_rows, tile % across * BLOCK_PAIRS
 
 
 @triton.jit
@@ -212,12 +213,12 @@ def _gated(half_value, half_logit, TANH: tl.constexpr):
 
 @triton.jit
 def _shuffle(rows):
-    """Put each thread's 16 bytes of a row in the columns where the tensor cores want its share.
+    """Put each thread's 16 bytes of a row in the columns where the tensor cores want them.
 
     Doing this to both z and the weights leaves their product as it was.
     """
-    RUN: tl.constexpr = min(4 * VECTOR, rows.shape[1])  # what four threads have
-    parts = rows.reshape(rows.shape[0], rows.shape[1] // RUN, 4, RUN // 8, 2)
+    QUAD: tl.constexpr = min(4 * VECTOR, rows.shape[1])  # the columns that four threads have
+    parts = rows.reshape(rows.shape[0], rows.shape[1] // QUAD, 4, QUAD // 8, 2)
     return parts.permute(0, 1, 3, 2, 4).reshape(rows.shape)
 
 
@@ -277,16 +278,9 @@ def _store_rows(matrix_ptr, row, values, WIDTH: tl.constexpr):
 
 @triton.jit
 def pack_kernel(
-    packed_ptr,
-    norm_weight_ptr,
-    norm_bias_ptr,
-    to_q_weight_ptr,
-    to_k_weight_ptr,
-    to_v_weight_ptr,
-    to_bias_weight_ptr,
-    gate_weight_ptr,
-    to_out_weight_ptr,
-):
+    packed_ptr, norm_weight_ptr, norm_bias_ptr, to_q_weight_ptr, to_k_weight_ptr, to_v_weight_ptr,
+    to_bias_weight_ptr, gate_weight_ptr, to_out_weight_ptr,
+):  # fmt: skip
     """Eight rows of each matrix."""
     HIDDEN: tl.constexpr = HEADS * HEAD_DIM
     start = tl.program_id(0) * 8
@@ -309,15 +303,15 @@ def pack_kernel(
 
 
 @triton.jit
-def _line_start(head, batch, i, window):
-    """The heads of q, k and v follow each other. Each is [batch, line, column, PADDED_HEAD_DIM]."""
-    batches, n, top, lines = window
-    return ((head * batches + batch) * lines + (i - top)) * n * PADDED_HEAD_DIM
+def _row_start(head, batch, i, window):
+    """The heads of q, k and v follow each other. Each is [batch, i, j, PADDED_HEAD_DIM]."""
+    batches, n, i0, pair_rows = window
+    return ((head * batches + batch) * pair_rows + (i - i0)) * n * PADDED_HEAD_DIM
 
 
 @triton.jit
 def _cell(channel, batch, i, j, window):
-    start = _line_start(channel // PADDED_HEAD_DIM, batch, i, window)
+    start = _row_start(channel // PADDED_HEAD_DIM, batch, i, window)
     return start + (j * PADDED_HEAD_DIM + channel % PADDED_HEAD_DIM)
 
 
@@ -328,9 +322,9 @@ def _bias_row(batch, head, query, queries, keys):
 
 
 @triton.jit
-def _penalty_row(line, keys):
-    """What the mask adds to a line's logits. It is minus infinity to the end of the last block."""
-    return line * tl.cdiv(keys, MOST_KEYS) * MOST_KEYS
+def _penalty_row(pair_row, keys):
+    """What the mask adds to a pair row's logits. Minus infinity fills the last block."""
+    return pair_row * tl.cdiv(keys, MOST_KEYS) * MOST_KEYS
 
 
 @triton.jit
@@ -341,7 +335,7 @@ def _front_weights(packed_ptr, first, CHANNELS: tl.constexpr):
     return weights, _load_rows(packed_ptr + BIAS_AT, 0, BIAS_ROWS, PADDED_DIM).T
 
 
-@triton.jit(do_not_specialize=["batches", "n", "top", "lines"])
+@triton.jit(do_not_specialize=["batches", "n", "i0", "pair_rows"])
 def front_kernel(
     x_ptr,
     packed_ptr,
@@ -350,20 +344,20 @@ def front_kernel(
     x_strides,
     batches,
     n,
-    top,
-    lines,
+    i0,
+    pair_rows,
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_HIDDEN: tl.constexpr,
     RESIDENT: tl.constexpr,
     NUM_STAGES: tl.constexpr,
 ):
     """BLOCK_HIDDEN channels of each of q, k and v. The programs of the first ones add the bias."""
-    window = (batches, n, top, lines)
+    window = (batches, n, i0, pair_rows)
     first = tl.program_id(1) * BLOCK_HIDDEN
     channel, head = first + tl.arange(0, BLOCK_HIDDEN)[None, :], tl.arange(0, BIAS_ROWS)[None, :]
     kept = _front_weights(packed_ptr, first, BLOCK_HIDDEN) if RESIDENT else None
 
-    tiles = batches * lines * tl.cdiv(n, BLOCK_PAIRS)
+    tiles = batches * pair_rows * tl.cdiv(n, BLOCK_PAIRS)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=NUM_STAGES):
         batch, i, start = _locate(tile, window, BLOCK_PAIRS)
         j, x_row = start + tl.arange(0, BLOCK_PAIRS)[:, None], _operand_rows(start, BLOCK_PAIRS)
@@ -407,8 +401,8 @@ def _attend_block(
 
     if IS_ONLINE:
         new_largest = tl.maximum(largest, tl.max(logits, 1, keep_dims=True))
-        logits, shrink = logits - new_largest, tl.exp2(largest - new_largest)
-        largest, totals, acc = new_largest, totals * shrink, acc * shrink
+        logits, rescale = logits - new_largest, tl.exp2(largest - new_largest)
+        largest, totals, acc = new_largest, totals * rescale, acc * rescale
     p = tl.exp2(logits)
     totals += tl.sum(p.reshape(q.shape[0], BLOCK_KEYS // 8, 8), 1)  # within each thread
     v = tl.load(v_ptr + start * v_stride + (key[:, None] * v_stride + channel), inside, other=0.0)
@@ -435,11 +429,11 @@ def _sum_keys(
 
 
 @triton.jit
-def _attend_line(q, sources, clear, keys, scale, BLOCK_KEYS: tl.constexpr, STAGES: tl.constexpr):
+def _attend_row(q, sources, clear, keys, scale, BLOCK_KEYS: tl.constexpr, STAGES: tl.constexpr):
     """A softmax subtracts its largest logit only to stay in range, and bfloat16's is wide.
 
     So the first try subtracts nothing. If a sum overflows or all but vanishes, the online softmax
-    takes over. It starts at once on a line whose first key is masked, as padding's all are.
+    takes over. It starts at once on a pair row whose first key is masked, as padding's all are.
     """
     total, acc = tl.zeros((q.shape[0], 1), tl.float32), tl.zeros(q.shape, tl.float32)
     if clear > 0:
@@ -450,37 +444,38 @@ def _attend_line(q, sources, clear, keys, scale, BLOCK_KEYS: tl.constexpr, STAGE
     return acc / total
 
 
-@triton.jit(do_not_specialize=["lines", "keys", "line_stride", "key_stride"])
-def mask_kernel(penalty_ptr, clear_ptr, mask_ptr, lines, keys, line_stride, key_stride):
-    """One line's penalties, and how many keys come before a masked one."""
-    line, clear = tl.program_id(0).to(tl.int64), keys
+@triton.jit(do_not_specialize=["pair_rows", "keys", "row_stride", "key_stride"])
+def mask_kernel(penalty_ptr, clear_ptr, mask_ptr, pair_rows, keys, row_stride, key_stride):
+    """One pair row's penalties, and how many keys come before a masked one."""
+    pair_row, clear = tl.program_id(0).to(tl.int64), keys
     for start in range(0, keys, MOST_KEYS):
         key = start + tl.arange(0, MOST_KEYS)
         kept = tl.full((MOST_KEYS,), 1.0, tl.float32)
         if mask_ptr is not None:
-            offset = line // lines * lines * keys + line % lines * line_stride + key * key_stride
+            offset = pair_row // pair_rows * pair_rows * keys + pair_row % pair_rows * row_stride
+            offset += key * key_stride
             kept = tl.load(mask_ptr + offset, key < keys, other=1).to(tl.float32)
         penalty = tl.where(key < keys, (1 - kept) * MASKED, -math.inf)
-        tl.store(penalty_ptr + _penalty_row(line, keys) + key, penalty)
+        tl.store(penalty_ptr + _penalty_row(pair_row, keys) + key, penalty)
         clear = tl.minimum(clear, tl.min(tl.where(kept == 1, keys, key)))
-    tl.store(clear_ptr + line, clear)
+    tl.store(clear_ptr + pair_row, clear)
 
 
 @triton.jit
-def _locate_queries(lines, queries, BLOCK_QUERIES: tl.constexpr, GROUP_LINES: tl.constexpr):
-    """This program's line, head and queries.
+def _locate_queries(pair_rows, queries, BLOCK_QUERIES: tl.constexpr, GROUP_LINES: tl.constexpr):
+    """This program's pair row, head and queries.
 
-    The lines of a group run together and read the same bias, which L2 cannot hold for a large N.
+    A group's pair rows run together and read the same bias, which L2 cannot hold for a large N.
     """
     blocks = tl.cdiv(queries, BLOCK_QUERIES)
     in_group = GROUP_LINES * HEADS * blocks
     first, place = tl.program_id(0) // in_group * GROUP_LINES, tl.program_id(0) % in_group
-    size = tl.minimum(lines - first, GROUP_LINES)
+    size = tl.minimum(pair_rows - first, GROUP_LINES)
     query = place // size % blocks * BLOCK_QUERIES + tl.arange(0, BLOCK_QUERIES)[:, None]
     return (first + place % size).to(tl.int64), place // size // blocks, query
 
 
-@triton.jit(do_not_specialize=["batches", "n", "top", "lines"])
+@triton.jit(do_not_specialize=["batches", "n", "i0", "pair_rows"])
 def core_kernel(
     qkv_ptr,
     bias_ptr,
@@ -488,20 +483,20 @@ def core_kernel(
     clear_ptr,
     batches,
     n,
-    top,
-    lines,
+    i0,
+    pair_rows,
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     GROUP_LINES: tl.constexpr,
     NUM_STAGES: tl.constexpr,
 ):
     """The result replaces q."""
-    window = (batches, n, top, lines)
-    line, head, query = _locate_queries(batches * lines, n, BLOCK_QUERIES, GROUP_LINES)
-    batch, i = line // lines, top + line % lines
-    q_ptr = qkv_ptr + _line_start(head, batch, i, window)
-    k_ptr = qkv_ptr + _line_start(PADDED_HEADS + head, batch, i, window)
-    v_ptr = qkv_ptr + _line_start(2 * PADDED_HEADS + head, batch, i, window)
+    window = (batches, n, i0, pair_rows)
+    pair_row, head, query = _locate_queries(batches * pair_rows, n, BLOCK_QUERIES, GROUP_LINES)
+    batch, i = pair_row // pair_rows, i0 + pair_row % pair_rows
+    q_ptr = qkv_ptr + _row_start(head, batch, i, window)
+    k_ptr = qkv_ptr + _row_start(PADDED_HEADS + head, batch, i, window)
+    v_ptr = qkv_ptr + _row_start(2 * PADDED_HEADS + head, batch, i, window)
     bias_ptr += _bias_row(batch, head, 0, n, n)
     penalty_ptr += _penalty_row(batch * n + i, n)
 
@@ -510,18 +505,18 @@ def core_kernel(
     bias_row = loaded * _round_up(n)
     sources = (k_ptr, PADDED_HEAD_DIM, v_ptr, PADDED_HEAD_DIM, bias_ptr, bias_row, penalty_ptr)
     clear = tl.load(clear_ptr + batch * n + i)
-    out = _attend_line(q, sources, clear, n, None, BLOCK_KEYS, NUM_STAGES)
+    out = _attend_row(q, sources, clear, n, None, BLOCK_KEYS, NUM_STAGES)
     tl.store(q_ptr + (query * PADDED_HEAD_DIM + channel), out, query < n)
 
 
 @triton.jit
 def _rows_of(pointer, strides, batch, i, head):
-    """Where a head's rows start in a line, and the stride between them."""
+    """Where a head's rows start in a pair row, and the stride between them."""
     pointer += batch * strides[0] + i * strides[1] + head.to(tl.int64) * strides[2]
     return pointer, tl.cast(strides[3], tl.int64)
 
 
-@triton.jit(do_not_specialize=["batches", "lines", "queries", "keys"])
+@triton.jit(do_not_specialize=["batches", "pair_rows", "queries", "keys"])
 def attend_kernel(
     q_ptr,
     k_ptr,
@@ -534,7 +529,7 @@ def attend_kernel(
     k_strides,
     v_strides,
     batches,
-    lines,
+    pair_rows,
     queries,
     keys,
     scale,
@@ -543,20 +538,22 @@ def attend_kernel(
     GROUP_LINES: tl.constexpr,
     NUM_STAGES: tl.constexpr,
 ):
-    """The core, on tensors of [batch, line, head, row, HEAD_DIM]."""
-    line, head, query = _locate_queries(batches * lines, queries, BLOCK_QUERIES, GROUP_LINES)
-    batch, i = line // lines, line % lines
+    """The core, on tensors of [batch, pair row, head, row, HEAD_DIM]."""
+    all_rows = batches * pair_rows
+    pair_row, head, query = _locate_queries(all_rows, queries, BLOCK_QUERIES, GROUP_LINES)
+    batch, i = pair_row // pair_rows, pair_row % pair_rows
     q_ptr, q_stride = _rows_of(q_ptr, q_strides, batch, i, head)
     k_ptr, k_stride = _rows_of(k_ptr, k_strides, batch, i, head)
     v_ptr, v_stride = _rows_of(v_ptr, v_strides, batch, i, head)
     bias_ptr += _bias_row(batch, head, 0, queries, keys)
-    penalty_ptr += _penalty_row(line, keys)
+    penalty_ptr += _penalty_row(pair_row, keys)
 
     loaded, channel = tl.minimum(query, queries - 1), tl.arange(0, PADDED_HEAD_DIM)[None, :]
     q = tl.load(q_ptr + loaded * q_stride + channel)
     sources = (k_ptr, k_stride, v_ptr, v_stride, bias_ptr, loaded * _round_up(keys), penalty_ptr)
-    out = _attend_line(q, sources, tl.load(clear_ptr + line), keys, scale, BLOCK_KEYS, NUM_STAGES)
-    out_ptr += ((line * HEADS + head) * queries + query) * HEAD_DIM + channel
+    clear = tl.load(clear_ptr + pair_row)
+    out = _attend_row(q, sources, clear, keys, scale, BLOCK_KEYS, NUM_STAGES)
+    out_ptr += ((pair_row * HEADS + head) * queries + query) * HEAD_DIM + channel
     tl.store(out_ptr, out, query < queries)
 
 
@@ -566,7 +563,7 @@ def _back_weights(packed_ptr, first, CHANNELS: tl.constexpr):
     return gate.T, _load_rows(packed_ptr + OUT_AT, first, CHANNELS, PADDED_DIM)
 
 
-@triton.jit(do_not_specialize=["batches", "n", "top", "lines"])
+@triton.jit(do_not_specialize=["batches", "n", "i0", "pair_rows"])
 def back_kernel(
     x_ptr,
     packed_ptr,
@@ -575,8 +572,8 @@ def back_kernel(
     x_strides,
     batches,
     n,
-    top,
-    lines,
+    i0,
+    pair_rows,
     ADD: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_HIDDEN: tl.constexpr,
@@ -585,10 +582,10 @@ def back_kernel(
 ):
     """Reading x again for the gate costs less than storing the gate."""
     RESIDENT: tl.constexpr = BLOCK_HIDDEN == PADDED_HIDDEN
-    window, column = (batches, n, top, lines), tl.arange(0, PADDED_DIM)[None, :]
+    window, column = (batches, n, i0, pair_rows), tl.arange(0, PADDED_DIM)[None, :]
     kept = _back_weights(packed_ptr, 0, BLOCK_HIDDEN) if RESIDENT else None
 
-    tiles = batches * lines * tl.cdiv(n, BLOCK_PAIRS)
+    tiles = batches * pair_rows * tl.cdiv(n, BLOCK_PAIRS)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=NUM_STAGES):
         batch, i, start = _locate(tile, window, BLOCK_PAIRS)
         j, x_row = start + tl.arange(0, BLOCK_PAIRS)[:, None], _operand_rows(start, BLOCK_PAIRS)
@@ -615,7 +612,7 @@ def run(
     low_memory: bool = False,
     add: bool = False,
 ) -> torch.Tensor:
-    """Return y. `low_memory` holds q, k and v for only an eighth of the lines at a time."""
+    """Return y. `low_memory` holds q, k and v for only an eighth of the rows at a time."""
     _check("x", x, torch.bfloat16)
     if x.ndim < 3 or x.shape[-2] != x.shape[-3] or x.shape[-1] != DIM.value:
         raise _wrong_shape("x", x, "...", "n", "n", DIM.value)
@@ -641,7 +638,7 @@ def attend(
     """softmax(scale * q @ k.mT + bias) @ v over the keys whose mask is not zero."""
     _check("q", q, torch.bfloat16)
     if q.ndim < 4 or q.shape[-3] != HEADS.value or q.shape[-1] != HEAD_DIM.value:
-        raise _wrong_shape("q", q, "...", "lines", HEADS.value, "queries", HEAD_DIM.value)
+        raise _wrong_shape("q", q, "...", "rows", HEADS.value, "queries", HEAD_DIM.value)
     _check("k", k, torch.bfloat16, None, q.device)
     if (
         k.ndim < 4
@@ -715,18 +712,18 @@ def warmup(device: torch.device | str = "cuda") -> None:
 
 
 class _Window(NamedTuple):
-    """The lines from `top` on of each [n, n] plane. A line is a row of x."""
+    """Some pair rows of each batch, from `i0` on. A pair row is the n pairs of a row of x."""
 
     batches: int
     n: int
-    top: int
-    lines: int
+    i0: int
+    pair_rows: int
 
     def tiles(self, block_pairs: int) -> int:
-        return self.batches * self.lines * -(-self.n // block_pairs)
+        return self.batches * self.pair_rows * -(-self.n // block_pairs)
 
 
-def _as_planes(x: torch.Tensor) -> tuple[torch.Tensor, _Window]:
+def _as_batched(x: torch.Tensor) -> tuple[torch.Tensor, _Window]:
     """x as the kernels can read it, and the window over all of it."""
     n = x.shape[-2]
     if not x.is_contiguous():
@@ -743,26 +740,26 @@ def _fill_buffer(weights: list[torch.Tensor], buffer: torch.Tensor) -> None:
 def _update(x, mask, packed, low_memory: bool, add: bool, y) -> None:
     if x.numel() == 0:
         return
-    x, whole = _as_planes(x)
+    x, whole = _as_batched(x)
     batches, n = whole.batches, whole.n
     step = _ceil_div(n, 8) if low_memory else n
-    windows = [_Window(batches, n, top, min(step, n - top)) for top in range(0, n, step)]
+    windows = [_Window(batches, n, i0, min(step, n - i0)) for i0 in range(0, n, step)]
     qkv = _empty(x, (3, batches * step * n, 128), torch.bfloat16)
     bias = _allocate_bias(x, (batches, 4, n, n), torch.bfloat16)
     penalties = _penalties(x, mask, batches, n, n, (n, 1))
-    for window in windows[1:]:  # for their part of the bias, all of which each line needs
+    for window in windows[1:]:  # for their part of the bias, all of which each pair row needs
         _front(x, packed, qkv, bias, window)
     for window in windows:
         _front(x, packed, qkv, bias, window)
         tile = CORE_TILES[_target(x.device)]
-        grid = _core_grid(tile, batches * window.lines, n)
+        grid = _core_grid(tile, batches * window.pair_rows, n)
         _launch(core_kernel, tile, grid, (qkv, bias, *penalties), window)
         _back(x, packed, qkv, y, window, add)
 
 
 def _attend_heads(q, k, v, bias, mask, scale: float | None, out) -> None:
     tile = CORE_TILES[_target(q.device)]
-    (lines, _, queries, _), keys = q.shape[-4:], k.shape[-2]
+    (pair_rows, _, queries, _), keys = q.shape[-4:], k.shape[-2]
     if q.numel() * keys == 0:
         out.zero_()
         return
@@ -773,10 +770,11 @@ def _attend_heads(q, k, v, bias, mask, scale: float | None, out) -> None:
         padded[..., :keys].copy_(bias)
         bias = padded
     kept = None if mask is None else mask.bool()
-    tensors = (q, k, v, bias, *_penalties(q, kept, len(q), lines, keys, (keys, 1)), out)
+    tensors = (q, k, v, bias, *_penalties(q, kept, len(q), pair_rows, keys, (keys, 1)), out)
     strides = [heads.stride()[:4] for heads in (q, k, v)]
-    others = (*strides, len(q), lines, queries, keys, SCALE.value if scale is None else scale)
-    _launch(attend_kernel, tile, _core_grid(tile, len(q) * lines, queries), tensors, others, None)
+    others = (*strides, len(q), pair_rows, queries, keys, SCALE.value if scale is None else scale)
+    grid = _core_grid(tile, len(q) * pair_rows, queries)
+    _launch(attend_kernel, tile, grid, tensors, others, None)
 
 
 def _allocate_bias(beside, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -787,15 +785,15 @@ def _allocate_bias(beside, shape: tuple[int, ...], dtype: torch.dtype) -> torch.
     return bias
 
 
-def _core_grid(tile: CoreTile, lines: int, queries: int) -> tuple[int, int, int]:
-    return lines * 4 * _ceil_div(queries, tile.block_queries), 1, 1
+def _core_grid(tile: CoreTile, pair_rows: int, queries: int) -> tuple[int, int, int]:
+    return pair_rows * 4 * _ceil_div(queries, tile.block_queries), 1, 1
 
 
-def _penalties(beside, mask, batches: int, lines: int, keys: int, strides: tuple[int, int]):
-    """The mask as the core takes it. `strides` are between its lines and between its keys."""
-    penalty = _empty(beside, (batches * lines, _ceil_div(keys, 256) * 256), torch.float32)
-    clear = _empty(beside, (batches * lines,), torch.int32)
-    grid, others = (batches * lines, 1, 1), (lines, keys, *strides)
+def _penalties(beside, mask, batches: int, pair_rows: int, keys: int, strides: tuple[int, int]):
+    """The mask as the core takes it. `strides` are between its pair rows and between its keys."""
+    penalty = _empty(beside, (batches * pair_rows, _ceil_div(keys, 256) * 256), torch.float32)
+    clear = _empty(beside, (batches * pair_rows,), torch.int32)
+    grid, others = (batches * pair_rows, 1, 1), (pair_rows, keys, *strides)
     if mask is None:
         _launch(mask_kernel, MASK_TILE, grid, (penalty, clear), (None, *others))
     else:

@@ -15,7 +15,7 @@
 # gate = "output"
 # bias = false
 # eps = 1e-05
-# checksum = "ebb435231aae44b6"
+# checksum = "83eff08004936f8d"
 # ///
 """The outgoing triangle multiplicative update, with 128 hidden channels.
 
@@ -131,7 +131,7 @@ BACK_TILES = {
 
 @triton.jit
 def _prefetch(pointers):
-    """Bring lines into L2. Unlike a load, this is safe while another kernel writes them."""
+    """Bring cache lines into L2. Unlike a load, this is safe while another kernel writes them."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
 
 
@@ -148,11 +148,12 @@ def _round_up(size):
 
 @triton.jit
 def _locate(tile, window, BLOCK_PAIRS: tl.constexpr):
-    """A tile is a run of pairs in one line: its batch, that line, and its first column."""
-    _, n, top, lines = window
-    tiles_in_line = tl.cdiv(n, BLOCK_PAIRS)
-    line = tile // tiles_in_line
-    return (line // lines).to(tl.int64), top + line % lines, tile % tiles_in_line * BLOCK_PAIRS
+    """A tile is some neighbouring pairs (i, j) of one pair row: its batch, i, and its first j."""
+    _, n, i0, pair_rows = window
+    across = tl.cdiv(n, BLOCK_PAIRS)
+    pair_row = tile // across
+    batch = (pair_row // pair_rows).to(tl.int64)
+    return batch, i0 + pair_row % pair_rows, tile % across * BLOCK_PAIRS
 
 
 @triton.jit
@@ -192,24 +193,24 @@ def _gated(half_value, half_logit, TANH: tl.constexpr):
 
 
 @triton.jit
-def _y_pair(batch, i, j, window, y_lines):
-    """y starts at the window's first line, in a tensor that has `y_lines` of them."""
-    _, n, top, _ = window
-    return (batch * y_lines + (i - top)) * n + j
+def _y_pair(batch, i, j, window, y_rows):
+    """y starts at the window's first pair row, in a tensor that has `y_rows` of them."""
+    _, n, i0, _ = window
+    return (batch * y_rows + (i - i0)) * n + j
 
 
 @triton.jit
-def _cell(planes_ptr, first, channels, batch, i, j, window):
-    """Where an intermediate keeps a value: it is [channel, batch, line, column], padded.
+def _cell(matrices_ptr, first, channels, batch, i, j, window):
+    """Where an intermediate keeps a value: it is [channel, batch, pair row, column], padded.
 
     The channel is `first` plus the terms in `channels`. Given their sum, the compiler would keep
     each channel's offset in registers.
     """
-    batches, n, top, lines = window
-    height, width = _round_up(lines).to(tl.int64), _round_up(n)
-    plane = batches * height * width
-    planes_ptr += (batch * height + i - top) * width + j + channels[0] * plane
-    return planes_ptr + first * plane + channels[1] * plane
+    batches, n, i0, pair_rows = window
+    height, width = _round_up(pair_rows).to(tl.int64), _round_up(n)
+    per_channel = batches * height * width
+    matrices_ptr += (batch * height + i - i0) * width + j + channels[0] * per_channel
+    return matrices_ptr + first * per_channel + channels[1] * per_channel
 
 
 @triton.jit
@@ -240,9 +241,9 @@ def _store_side(sides_ptr, side, first, channels, batch, i, j, window):
 
 
 @triton.jit
-def _load_hidden(planes_ptr, channels, batch, i, j, window):
+def _load_hidden(matrices_ptr, channels, batch, i, j, window):
     inside = j < _round_up(window[1])
-    return tl.load(_cell(planes_ptr, 0, channels, batch, i, j, window), inside, other=0.0)
+    return tl.load(_cell(matrices_ptr, 0, channels, batch, i, j, window), inside, other=0.0)
 
 
 @triton.jit
@@ -282,18 +283,10 @@ def _store_shuffled(matrix_ptr, row, values, WIDTH: tl.constexpr):
 
 @triton.jit
 def pack_kernel(
-    packed_ptr,
-    norm_weight_ptr,
-    norm_bias_ptr,
-    left_proj_weight_ptr,
-    left_gate_weight_ptr,
-    right_proj_weight_ptr,
-    right_gate_weight_ptr,
-    out_gate_weight_ptr,
-    to_out_norm_weight_ptr,
-    to_out_norm_bias_ptr,
-    to_out_weight_ptr,
-):
+    packed_ptr, norm_weight_ptr, norm_bias_ptr, left_proj_weight_ptr, left_gate_weight_ptr,
+    right_proj_weight_ptr, right_gate_weight_ptr, out_gate_weight_ptr, to_out_norm_weight_ptr,
+    to_out_norm_bias_ptr, to_out_weight_ptr,
+):  # fmt: skip
     """Eight rows of the four projections, of out_gate, or of to_out."""
     part, start = tl.program_id(1), tl.program_id(0) * 8
     row = start + tl.arange(0, 8)[:, None]
@@ -322,12 +315,12 @@ def pack_kernel(
 
 @triton.jit
 def _shuffle(rows):
-    """Put each thread's 16 bytes of a row in the columns where the tensor cores want its share.
+    """Put each thread's 16 bytes of a row in the columns where the tensor cores want them.
 
     Doing this to both z and the weights leaves their product as it was.
     """
-    RUN: tl.constexpr = min(4 * VECTOR, rows.shape[1])  # what four threads have
-    parts = rows.reshape(rows.shape[0], rows.shape[1] // RUN, 4, RUN // 8, 2)
+    QUAD: tl.constexpr = min(4 * VECTOR, rows.shape[1])  # the columns that four threads have
+    parts = rows.reshape(rows.shape[0], rows.shape[1] // QUAD, 4, QUAD // 8, 2)
     return parts.permute(0, 1, 3, 2, 4).reshape(rows.shape)
 
 
@@ -370,7 +363,7 @@ def _dot_rows(start, PAIRS: tl.constexpr):
 
 
 @triton.jit
-def _plane_block(start, PAIRS: tl.constexpr, CHANNELS: tl.constexpr):
+def _channel_block(start, PAIRS: tl.constexpr, CHANNELS: tl.constexpr):
     """A block's pairs and channels, as [register of a thread, half of a register].
 
     Each thread gets what it holds of a dot. With no exchange, the warps never wait for each other,
@@ -384,7 +377,7 @@ def _plane_block(start, PAIRS: tl.constexpr, CHANNELS: tl.constexpr):
 
 
 @triton.jit
-def _to_plane_block(values):
+def _to_channel_block(values):
     PAIRS: tl.constexpr = values.shape[0]
     CHANNELS: tl.constexpr = values.shape[1]
     parts = values.reshape(PAIRS // 16, 2, 8, CHANNELS // 8, 4, 2).permute(3, 5, 0, 2, 4, 1)
@@ -392,7 +385,7 @@ def _to_plane_block(values):
 
 
 @triton.jit
-def _from_plane_block(block):
+def _from_channel_block(block):
     PAIRS: tl.constexpr = 2 * block.shape[0] // PADDED_HIDDEN
     parts = block.reshape(PADDED_HIDDEN // 8, 2, PAIRS // 16, 8, 4, 2).permute(2, 5, 3, 0, 4, 1)
     return parts.reshape(PAIRS, PADDED_HIDDEN)
@@ -407,7 +400,7 @@ def _prefetch_x(x_ptr, x_strides, tile, window, BLOCK_PAIRS: tl.constexpr):
     _prefetch(x_ptr + _x_offset(batch, i, j, n, x_strides) + tl.minimum(column, DIM - 1))
 
 
-@triton.jit(do_not_specialize=["batches", "n", "top", "lines"])
+@triton.jit(do_not_specialize=["batches", "n", "i0", "pair_rows"])
 def front_kernel(
     x_ptr,
     packed_ptr,
@@ -416,8 +409,8 @@ def front_kernel(
     x_strides,
     batches,
     n,
-    top,
-    lines,
+    i0,
+    pair_rows,
     first_row,
     STEPS: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
@@ -427,7 +420,7 @@ def front_kernel(
     TANH: tl.constexpr,
 ):
     """b and a. A program keeps the weights of STEPS blocks of channels, from `first_row` on."""
-    window = (batches, n, top, lines)
+    window = (batches, n, i0, pair_rows)
     first = tl.program_id(1) * (STEPS * BLOCK_HIDDEN)
     if PREFETCH:
         _prefetch_x(x_ptr, x_strides, tl.program_id(0), window, BLOCK_PAIRS)
@@ -436,7 +429,7 @@ def front_kernel(
         row = first_row + 2 * (first + step * BLOCK_HIDDEN)
         weights += (_load_rows(packed_ptr, row, 2 * BLOCK_HIDDEN, PADDED_DIM).T,)
 
-    tiles = batches * lines * tl.cdiv(n, BLOCK_PAIRS)
+    tiles = batches * pair_rows * tl.cdiv(n, BLOCK_PAIRS)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=NUM_STAGES):
         batch, i, start = _locate(tile, window, BLOCK_PAIRS)
         factor = _load_mask(mask_ptr, batch, i, _dot_rows(start, BLOCK_PAIRS), n)
@@ -445,9 +438,9 @@ def front_kernel(
             _prefetch_x(x_ptr, x_strides, following, window, BLOCK_PAIRS)
         x_row = _operand_rows(start, BLOCK_PAIRS)
         z = _load_z(x_ptr + _x_offset(batch, i, x_row, n, x_strides), x_row < n)
-        j, channels = _plane_block(start, BLOCK_PAIRS, BLOCK_HIDDEN)
+        j, channels = _channel_block(start, BLOCK_PAIRS, BLOCK_HIDDEN)
         for step in tl.static_range(STEPS):
-            side = _to_plane_block(_gated_side(tl.dot(z, weights[step]), factor, TANH))
+            side = _to_channel_block(_gated_side(tl.dot(z, weights[step]), factor, TANH))
             _store_side(sides_ptr, side, first + step * BLOCK_HIDDEN, channels, batch, i, j, window)
 
 
@@ -462,12 +455,12 @@ def _y_weight(matrix_ptr, first, COLUMNS: tl.constexpr, WIDTH: tl.constexpr):
 def _to_y_block(y, first):
     """A dot's result and its columns, in the shape in which `_load_z` reads x."""
     PAIRS: tl.constexpr = y.shape[0]
-    RUN: tl.constexpr = min(4 * VECTOR, y.shape[1])
-    RUNS: tl.constexpr = y.shape[1] // RUN
-    parts = y.reshape(PAIRS // 16, 2, 8, RUNS, RUN // 8, 4, 2).permute(3, 1, 0, 2, 5, 4, 6)
-    run = tl.arange(0, RUNS)[:, None, None, None]
-    column = first + run * RUN + tl.arange(0, RUN)[None, None, None, :]
-    return parts.reshape(RUNS, 2, PAIRS // 2, RUN), column
+    QUAD: tl.constexpr = min(4 * VECTOR, y.shape[1])
+    QUADS: tl.constexpr = y.shape[1] // QUAD
+    parts = y.reshape(PAIRS // 16, 2, 8, QUADS, QUAD // 8, 4, 2).permute(3, 1, 0, 2, 5, 4, 6)
+    quad = tl.arange(0, QUADS)[:, None, None, None]
+    column = first + quad * QUAD + tl.arange(0, QUAD)[None, None, None, :]
+    return parts.reshape(QUADS, 2, PAIRS // 2, QUAD), column
 
 
 @triton.jit
@@ -478,7 +471,7 @@ def _prefetch_t(t_ptr, tile, window, BLOCK_PAIRS: tl.constexpr):
     _prefetch(_cell(t_ptr, 0, (channel, 0), batch, i, tl.minimum(j, window[1] - 1), window))
 
 
-@triton.jit(do_not_specialize=["batches", "n", "top", "lines", "y_lines"])
+@triton.jit(do_not_specialize=["batches", "n", "i0", "pair_rows", "y_rows"])
 def back_kernel(
     x_ptr,
     packed_ptr,
@@ -487,9 +480,9 @@ def back_kernel(
     x_strides,
     batches,
     n,
-    top,
-    lines,
-    y_lines,
+    i0,
+    pair_rows,
+    y_rows,
     ADD: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
@@ -498,7 +491,7 @@ def back_kernel(
     TANH: tl.constexpr,
 ):
     """BLOCK_DIM columns of y. Reading x again for the gate costs no more than storing the gate."""
-    window = (batches, n, top, lines)
+    window = (batches, n, i0, pair_rows)
     first = tl.program_id(1) * BLOCK_DIM
     if PREFETCH:
         _prefetch_x(x_ptr, x_strides, tl.program_id(0), window, BLOCK_PAIRS)
@@ -506,11 +499,11 @@ def back_kernel(
     out_weight = _y_weight(packed_ptr + OUT_AT, first, BLOCK_DIM, PADDED_HIDDEN)
     gate_weight = _y_weight(packed_ptr + GATE_AT, first, BLOCK_DIM, PADDED_DIM)
 
-    tiles = batches * lines * tl.cdiv(n, BLOCK_PAIRS)
+    tiles = batches * pair_rows * tl.cdiv(n, BLOCK_PAIRS)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=NUM_STAGES):
         batch, i, start = _locate(tile, window, BLOCK_PAIRS)
-        t_j, channels = _plane_block(start, BLOCK_PAIRS, PADDED_HIDDEN)
-        t = _from_plane_block(_load_hidden(t_ptr, channels, batch, i, t_j, window)).to(tl.float32)
+        t_j, channels = _channel_block(start, BLOCK_PAIRS, PADDED_HIDDEN)
+        t = _from_channel_block(_load_hidden(t_ptr, channels, batch, i, t_j, window)).to(tl.float32)
         if PREFETCH:
             following = tl.minimum(tile + tl.num_programs(0), tiles - 1)
             _prefetch_x(x_ptr, x_strides, following, window, BLOCK_PAIRS)
@@ -525,7 +518,7 @@ def back_kernel(
         inside = j < n
         if ADD and start < n:  # always so; under a branch, the load takes no shared memory
             y += tl.load(_by_quads(x_row, column), inside)
-        target = _by_quads(y_ptr + _y_pair(batch, i, j, window, y_lines) * DIM, column)
+        target = _by_quads(y_ptr + _y_pair(batch, i, j, window, y_rows) * DIM, column)
         tl.store(target, y, inside, eviction_policy="evict_first")
 
 
@@ -629,18 +622,18 @@ def warmup(device: torch.device | str = "cuda") -> None:
 
 
 class _Window(NamedTuple):
-    """The lines from `top` on of each [n, n] plane. A line is a row of x."""
+    """Some pair rows of each batch, from `i0` on. A pair row is the n pairs of a row of x."""
 
     batches: int
     n: int
-    top: int
-    lines: int
+    i0: int
+    pair_rows: int
 
     def tiles(self, block_pairs: int) -> int:
-        return self.batches * self.lines * -(-self.n // block_pairs)
+        return self.batches * self.pair_rows * -(-self.n // block_pairs)
 
 
-def _as_planes(x: torch.Tensor) -> tuple[torch.Tensor, _Window]:
+def _as_batched(x: torch.Tensor) -> tuple[torch.Tensor, _Window]:
     """x as the kernels can read it, and the window over all of it."""
     n = x.shape[-2]
     if not x.is_contiguous():
@@ -659,13 +652,13 @@ def _update(
 ) -> torch.Tensor:
     if x.numel() == 0:
         return _allocate_y(x)
-    source, whole = _as_planes(x)
+    source, whole = _as_batched(x)
     if not low_memory:
         y = _at_once(source, mask, packed, whole, add)
         return y if source is x else y.view(x.shape)
     y = _allocate_y(x)
     for window, compute in _chunks(source, mask, packed, whole, add):
-        compute(_lines(y, window), whole.n)
+        compute(_rows_in(y, window), whole.n)
     return y
 
 
@@ -674,21 +667,21 @@ def _update_in_place(
 ) -> None:
     if x.numel() == 0:
         return
-    source, whole = _as_planes(x)
+    source, whole = _as_batched(x)
     for window, compute in _chunks(source, mask, packed, whole, add):
-        lines = _lines(x, window)
-        y = _allocate_y(lines)
-        compute(y, window.lines)
-        lines.copy_(y)
+        pair_rows = _rows_in(x, window)
+        y = _allocate_y(pair_rows)
+        compute(y, window.pair_rows)
+        pair_rows.copy_(y)
         del y  # before the next chunk takes its own
 
 
-def _lines(pairs: torch.Tensor, window: _Window) -> torch.Tensor:
-    return pairs.narrow(-3, window.top, window.lines)
+def _rows_in(pairs: torch.Tensor, window: _Window) -> torch.Tensor:
+    return pairs.narrow(-3, window.i0, window.pair_rows)
 
 
 def _at_once(x, mask, packed, whole: _Window, add: bool) -> torch.Tensor:
-    sides = _allocate_planes(x, 2, whole)
+    sides = _allocate_channels(x, 2, whole)
     _front(x, mask, packed, sides, whole, "ba")
     b, a = sides.unsafe_chunk(2)
     t = _multiply(a, b)
@@ -701,19 +694,19 @@ def _at_once(x, mask, packed, whole: _Window, add: bool) -> torch.Tensor:
 def _chunks(x, mask, packed, whole: _Window, add: bool):
     """Windows, each with a function that writes its part of y. Only b is ever whole.
 
-    A line of t needs all of b, but only its own line of a and so of x.
+    A pair row of t needs all of b, but only its own pair row of a and so of x.
     """
-    b = _allocate_planes(x, 1, whole)
+    b = _allocate_channels(x, 1, whole)
     _front(x, mask, packed, b, whole, "b")
 
-    def compute(window: _Window, y: torch.Tensor, y_lines: int) -> None:
-        a = _allocate_planes(x, 1, window)
+    def compute(window: _Window, y: torch.Tensor, y_rows: int) -> None:
+        a = _allocate_channels(x, 1, window)
         _front(x, mask, packed, a, window, "a")
-        _back(x, packed, _multiply(a, b), y, window, y_lines, add)
+        _back(x, packed, _multiply(a, b), y, window, y_rows, add)
 
     step = max(whole.n // 5 // 16, 1) * 16
-    for top in range(0, whole.n, step):
-        window = whole._replace(top=top, lines=min(step, whole.n - top))
+    for i0 in range(0, whole.n, step):
+        window = whole._replace(i0=i0, pair_rows=min(step, whole.n - i0))
         yield window, functools.partial(compute, window)
 
 
@@ -721,9 +714,9 @@ def _allocate_y(x: torch.Tensor) -> torch.Tensor:
     return _empty(x, x.shape, x.dtype)
 
 
-def _allocate_planes(x: torch.Tensor, count: int, window: _Window) -> torch.Tensor:
-    """`count` intermediates. Their padding lines stay unwritten: they feed only padding in t."""
-    height, width = -(-window.lines // 16) * 16, -(-window.n // 16) * 16
+def _allocate_channels(x: torch.Tensor, count: int, window: _Window) -> torch.Tensor:
+    """`count` intermediates. Their padding rows stay unwritten: they feed only padding in t."""
+    height, width = -(-window.pair_rows // 16) * 16, -(-window.n // 16) * 16
     return _empty(x, (count * 128 * window.batches, height, width), torch.bfloat16)
 
 
@@ -752,13 +745,13 @@ def _multiply(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return torch.bmm(a, b.mT, out=t)  # with `out`, autocast leaves it alone
 
 
-def _back(x, packed, t, y, window: _Window, y_lines: int, add: bool) -> None:
+def _back(x, packed, t, y, window: _Window, y_rows: int, add: bool) -> None:
     tile = BACK_TILES[_target(y.device)]
     slices = 128 // tile.block_dim
     programs = max(_multiprocessors(y.device) * tile.programs // slices, 1)
     grid = (min(programs, window.tiles(tile.block_pairs)), slices, 1)
     strides = None if x.is_contiguous() else x.stride()[:3]
-    tensors, others = (x, packed, t, y), (strides, *window, y_lines, add)
+    tensors, others = (x, packed, t, y), (strides, *window, y_rows, add)
     _launch(back_kernel, tile, grid, tensors, others, None if strides else (add,))
 
 

@@ -100,7 +100,7 @@ FAULTS = {
     "an update of a copy of x": (
         TRIMUL,
         "run_in_place: permuted x is written or refused",
-        {"lines = _lines(x, window)": "lines = _lines(source.view(x.shape), window)"},
+        {"pair_rows = _rows_in(x, window)": "pair_rows = _rows_in(source.view(x.shape), window)"},
     ),
     "B is not converted": (
         GEMM | {"coerce": True},

@@ -86,6 +86,23 @@ def test_every_built_in_family(tmp_path):
         assert ast.get_docstring(ast.parse(path.read_text())).count("\n") == 0
 
 
+def test_the_kernels_of_llama_8b_stay_short_enough_to_review():
+    fast = {"dtype": "bf16", "early_loads": True}
+    norm, add = {"prologue": "rmsnorm"}, {"epilogue": "add"}
+    gemms = [(6144, 4096, norm), (4096, 4096, add), (4096, 14336, add), (128256, 4096, norm)]
+    gemms.append((28672, 4096, norm | {"epilogue": "silu_mul"}))
+    heads = {"heads": 32, "kv_heads": 8, "head_dim": 128, "rope": "halves"}
+    entries = [
+        *({"family": "gemm", "n": n, "k": k, **fast, **more} for n, k, more in gemms),
+        {"family": "decode_attention", "append": True, **heads, **fast},
+        {"family": "rope", **heads},
+        {"family": "sampling", "vocab_size": 128256},
+    ]
+    texts = render_all(map(spec.parse, entries), {}, patcher=True).texts
+    text = "".join(text for name, text in texts.items() if not name.startswith("model/"))
+    assert text.count("\n") <= 3200 and text.count("def _compute_tiles(") == 1
+
+
 def test_a_family_of_ones_own_keeps_what_cannot_run_first(kgen):
     kgen("new", "mine")
     helpers = "def _scaled(x, by=WIDTH.value):\n    return x * by\n\n\n"  # names a constant

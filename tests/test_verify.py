@@ -122,5 +122,5 @@ def test_what_cannot_be_verified_is_refused(kgen):
     kgen("render")
     edit(Path("kgen.toml"), "8", "16")
     assert_refused(kgen("verify", "k"), "other parameters")
-    edit(Path("generated/k.py"), "format = 2", "format = 3")
-    assert_refused(kgen("verify", "generated/k.py"), "format 3", "upgrade")
+    edit(Path("generated/k.py"), "format = 2", "format = 4")
+    assert_refused(kgen("verify", "generated/k.py"), "format 4", "upgrade")

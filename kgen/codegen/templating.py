@@ -11,7 +11,7 @@ from typing import Any
 
 import jinja2
 
-from kgen.codegen import folders, linking
+from kgen.codegen import filling, folders, linking
 from kgen.kit import files
 from kgen.kit.errors import KgenError
 from kgen.kit.family import Family, Stage, next_power_of_two
@@ -32,6 +32,7 @@ def environment(own_folder: Path | None = None) -> jinja2.Environment:
         auto_reload=own_folder is not None,
     )
     result.globals |= {"listing": listing, "library": linking.source}
+    result.globals |= {"filled": filling.filled, "signature": filling.signature}
     result.filters |= {
         "suffixed": suffixed,
         "literal": literal,

@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def _prefetch(pointers):
-    """Bring lines into L2. Unlike a load, this is safe while another kernel writes them."""
+    """Bring cache lines into L2. Unlike a load, this is safe while another kernel writes them."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
 
 

@@ -1,7 +1,8 @@
 """Device functions that turn packed weights into numbers.
 
-Integers lie in runs of 16 bytes, whose halfword j holds the columns j, j + 8 and so on. Those in
-the same bits of each halfword are a plane: eight neighbouring columns.
+Integers lie in vectors of 16 bytes, whose halfword j holds the columns j, j + 8 and so on. So the
+same bit field of a vector's eight halfwords holds eight neighbouring columns. Those are multiplied
+by one slice of the input.
 """
 
 import triton
@@ -49,10 +50,10 @@ def _as_mantissa(halves, MASK: tl.constexpr, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _plane(words, zeros, PLANE: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr):
-    """Both halves of each word, along a new axis. They stay in one register."""
-    SHIFT: tl.constexpr = PLANE * BITS % 8
-    pairs = words >> (PLANE * BITS - SHIFT)
+def _field(words, zeros, FIELD: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr):
+    """One bit field of both halves of each word, along a new axis. They share a register."""
+    SHIFT: tl.constexpr = FIELD * BITS % 8
+    pairs = words >> (FIELD * BITS - SHIFT)
     halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
     return _centered(_as_mantissa(halves, (2**BITS - 1) << SHIFT, DTYPE), zeros, SHIFT, BITS, DTYPE)
 
@@ -61,29 +62,29 @@ def _plane(words, zeros, PLANE: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.cons
 def _integer_block(words, scales, zeros, BITS: tl.constexpr, DTYPE: tl.constexpr):
     """The weights of `[rows, words]`, given the `[rows, groups]` of scales that they span."""
     ROWS: tl.constexpr = words.shape[0]
-    RUNS: tl.constexpr = words.shape[1] // 4
+    VECTORS: tl.constexpr = words.shape[1] // 4
     GROUPS: tl.constexpr = scales.shape[1]
-    words = words.reshape(ROWS, GROUPS, 4 * RUNS // GROUPS)
-    block = _plane(words, zeros, 0, BITS, DTYPE)
+    words = words.reshape(ROWS, GROUPS, 4 * VECTORS // GROUPS)
+    block = _field(words, zeros, 0, BITS, DTYPE)
     if BITS == 4:
-        block = tl.join(block, _plane(words, zeros, 2, BITS, DTYPE))
-        odd = tl.join(_plane(words, zeros, 1, BITS, DTYPE), _plane(words, zeros, 3, BITS, DTYPE))
+        block = tl.join(block, _field(words, zeros, 2, BITS, DTYPE))
+        odd = tl.join(_field(words, zeros, 1, BITS, DTYPE), _field(words, zeros, 3, BITS, DTYPE))
     else:
-        odd = _plane(words, zeros, 1, BITS, DTYPE)
+        odd = _field(words, zeros, 1, BITS, DTYPE)
     # As a dot's left operand, none of this moves a value out of its register.
-    block = tl.join(block, odd).reshape(ROWS, RUNS, 8, 16 // BITS).permute(0, 1, 3, 2)
-    block = block.reshape(ROWS, GROUPS, RUNS * 128 // BITS // GROUPS)
+    block = tl.join(block, odd).reshape(ROWS, VECTORS, 8, 16 // BITS).permute(0, 1, 3, 2)
+    block = block.reshape(ROWS, GROUPS, VECTORS * 128 // BITS // GROUPS)
     block *= (scales.to(DTYPE) * (1 / _unit(DTYPE)))[:, :, None]
-    return block.reshape(ROWS, RUNS * 128 // BITS)
+    return block.reshape(ROWS, VECTORS * 128 // BITS)
 
 
 @triton.jit
-def _flat(values, ROWS: tl.constexpr, RUNS: tl.constexpr):
-    """Of `[rows, runs]`, to load them with a thread for each run.
+def _flat(values, ROWS: tl.constexpr, VECTORS: tl.constexpr):
+    """Of `[rows, vectors]`, to load them with a thread for each vector.
 
     Tritons differ in which of two strided axes they lay threads along, but agree on a single one.
     """
-    return tl.broadcast_to(values, (ROWS, RUNS)).reshape(ROWS * RUNS)
+    return tl.broadcast_to(values, (ROWS, VECTORS)).reshape(ROWS * VECTORS)
 
 
 @triton.jit
@@ -92,15 +93,15 @@ def _column(words, zeros, SHIFT: tl.constexpr, BITS: tl.constexpr):
 
 
 @triton.jit
-def _integer_sums(words, zeros, planes, BITS: tl.constexpr):
-    """Each run of `[rows, runs, 4]` words times one row of the input, before the run's scale.
+def _integer_sums(words, zeros, slices, BITS: tl.constexpr):
+    """Each vector of `[rows, vectors, 4]` words times one row of the input, before its scale.
 
-    The input comes as a tuple of its planes, each `[1, runs, 8]` in float32.
+    The input comes as a tuple of its slices, each `[1, vectors, 8]` in float32.
     """
     sums = tl.zeros(words.shape, tl.float32)
     for index in tl.static_range(16 // BITS):
-        plane = planes[index]
-        inputs = tl.split(plane.reshape(plane.shape[0], plane.shape[1], 4, 2))
+        columns = slices[index]
+        inputs = tl.split(columns.reshape(columns.shape[0], columns.shape[1], 4, 2))
         sums = tl.fma(_column(words, zeros, index * BITS, BITS), inputs[0], sums)
         sums = tl.fma(_column(words >> 12, zeros, index * BITS + 4, BITS), inputs[1], sums)
     return tl.sum(sums, axis=2) * (1 / _unit(tl.float32))
@@ -127,14 +128,14 @@ def _fp8_block(octets, scales, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _fp8_sums(octets, planes):
-    """Each run of `[rows, runs, 16]` bytes times one row of the input, before the run's scale.
+def _fp8_sums(octets, slices):
+    """Each vector of `[rows, vectors, 16]` bytes times one row of the input, before its scale.
 
-    The input comes as a tuple of its planes, each `[1, runs, 8]` in float32.
+    The input comes as a tuple of its slices, each `[1, vectors, 8]` in float32.
     """
     values = _fp8_values(octets).to(tl.float32).reshape(octets.shape[0], octets.shape[1], 2, 8)
     low, high = tl.split(values.permute(0, 1, 3, 2))
-    return tl.sum(low * planes[0] + high * planes[1], axis=2)
+    return tl.sum(low * slices[0] + high * slices[1], axis=2)
 
 
 @triton.jit

@@ -30,7 +30,7 @@ MUTANTS = {
     ),
     "a page past the cache": Mutant(PAGED, {" & (page < row.pages)": ""}, "out-of-bounds"),
     "a natural logarithm": Mutant(
-        PAGED, {"head, top + tl.log2(total)": "head, top + tl.log(total)"}, ERROR
+        PAGED, {"head, running_max + tl.log2(total)": "head, running_max + tl.log(total)"}, ERROR
     ),
 }
 

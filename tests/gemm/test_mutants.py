@@ -15,7 +15,7 @@ MUTANTS = {
         PLAIN, {STORE: "column, N), acc, mask & (column < N - 1))"}, "is nan"
     ),
     "a write past the end": Mutant(
-        PLAIN, {"top) & (row < end_row)": "top)"}, "out-of-bounds store"
+        PLAIN, {"row0) & (row < end_row)": "row0)"}, "out-of-bounds store"
     ),
     "a skipped tail of K": Mutant(PLAIN, {"(K + BLOCK_K - 1) //": "K //"}, "error"),
     "an ignored row stride": Mutant(PLAIN, {"* strides[0] +": "* WIDTH +"}, "strided"),

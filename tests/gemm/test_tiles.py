@@ -122,5 +122,5 @@ def test_smaller_sizes_need_the_same_masks(n, k, monkeypatch):
 def test_the_kernel_uses_every_descriptor_that_it_is_given(epilogue, write_kernel):
     """Pointers would give the same values, but slowly."""
     text = write_kernel("gemm", n=28672, k=4096, epilogue=epilogue).path.read_text()
-    given = re.findall(r"^    (\w+_tma),$", text, re.MULTILINE)
+    given = re.findall(r"\w+_tma", text.split("def gemm_kernel(")[1].split("):")[0])
     assert len(given) >= 2 and all(text.count(name) >= 2 for name in given)

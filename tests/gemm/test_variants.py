@@ -24,7 +24,7 @@ VARIANTS = {
         "epilogue": "silu_mul",
         "tile": {"block_m": 96, "block_n": 64, "split_k": 3, **ONE_TILE},
     },
-    "few rows, gated": {
+    "GEMV, gated": {
         "n": 72,
         "k": 1100,
         "bias": True,
@@ -33,7 +33,7 @@ VARIANTS = {
         "weight_offset": 1,
         "early_loads": True,
     },
-    "few rows, rounded as llama": {
+    "GEMV, rounded as llama": {
         "n": 33,
         "k": 100,
         "dtype": "bf16",

@@ -14,7 +14,7 @@ ERROR = "error"
 
 MUTANTS = {
     "gate and up swapped": Mutant(PLAIN, {"_swiglu(gate, up).r": "_swiglu(up, gate).r"}, ERROR),
-    "shares are not renormalized": Mutant(SHARED, {"shares /= tl.sum": "_ = tl.sum"}, ERROR),
+    "scores are not renormalized": Mutant(SHARED, {"scores /= tl.sum": "_ = tl.sum"}, ERROR),
     "the shared expert's gate is an expert's": Mutant(
         SHARED, {"(EXPERTS + 1) + EXPERTS": "(EXPERTS + 1)"}, ERROR
     ),
@@ -22,19 +22,23 @@ MUTANTS = {
         PLAIN, {"(busy + (rows - busy) // tile.block_m)": "(1 + rows // tile.block_m)"}, "differ"
     ),
     "a wrong nibble order": Mutant(
-        INT4, {"= _plane(words, zeros, 0,": "= _plane(words, zeros, 2,"}, ERROR
+        INT4, {"= _field(words, zeros, 0,": "= _field(words, zeros, 2,"}, ERROR
     ),
     "a zero point off by one": Mutant(
         INT4, {"zeros.to(DTYPE) *": "(zeros.to(DTYPE) + 1) *"}, ERROR
     ),
-    "one group for a whole row": Mutant(INT4, {"run // (GROUP // RUN)": "run // 64"}, ERROR),
+    "one group for a whole row": Mutant(
+        INT4, {"vector // (GROUP // VECTOR)": "vector // 64"}, ERROR
+    ),
     "a neighbouring block's scale": Mutant(FP8, {"int64) // 32 *": "int64) // 64 *"}, ERROR),
     "the first expert's order": Mutant(ORDERED, {"order_ptr += tl.load": "_ = tl.load"}, ERROR),
     "the gate's order for grouped tokens' up": Mutant(
         ORDERED, {"_product(x_ptr + HIDDEN": "_product(x_ptr"}, "order, shape 2"
     ),
     "gate_up's groups in down": Mutant(
-        TWO_GROUPS, {"run, INTERMEDIATE, DOWN_GROUP": "run, INTERMEDIATE, GATE_UP_GROUP"}, ERROR
+        TWO_GROUPS,
+        {"vector, INTERMEDIATE, DOWN_GROUP": "vector, INTERMEDIATE, GATE_UP_GROUP"},
+        ERROR,
     ),
 }
 # Only the last cases find these.

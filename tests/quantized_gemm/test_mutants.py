@@ -12,7 +12,7 @@ MUTANTS = {
         PLAIN, {"tl.join(block, odd)": "tl.join(odd, block)"}, "error"
     ),
     "another nibble order at one row": Mutant(
-        PLAIN, {"plane = planes[index]": "plane = planes[index ^ 1]"}, "error"
+        PLAIN, {"columns = slices[index]": "columns = slices[index ^ 1]"}, "error"
     ),
     "a middle of 7": Mutant(PLAIN, {"-(2 ** (BITS - 1)) *": "(1 - 2 ** (BITS - 1)) *"}, "error"),
     "zero points one too low": Mutant(
@@ -22,7 +22,7 @@ MUTANTS = {
         PLAIN, {"group = first + tl.arange": "group = tl.arange"}, "error"
     ),
     "groups twice as long at one row": Mutant(
-        PLAIN, {"run // (GROUP // RUN)": "run // (2 * GROUP // RUN)"}, "error"
+        PLAIN, {"vector // (GROUP // VECTOR)": "vector // (2 * GROUP // VECTOR)"}, "error"
     ),
     "an ignored order": Mutant(
         GPTQ, {"tl.where(source >= 0, source, K)": "tl.where(source >= 0, column, K)"}, "error"

@@ -75,7 +75,7 @@ FAULTS = {
     ),
     "the slope of a sigmoid for that of SiLU": (
         GEMM,
-        ("1 + x * (1 - share)", "1 - share"),
+        ("1 + x * (1 - cdf)", "1 - cdf"),
         "normal",
     ),
     "a weight's gradient from rows without their norm": (
@@ -85,8 +85,12 @@ FAULTS = {
     ),
     "the forward turn": (ROPE, ("partner, -partner", "-partner, partner"), "normal"),
     "b's gradient from t's untransposed": (TRIMUL, ("(grad_t.mT, a)", "(grad_t, a)"), "normal"),
-    "padding in the sums over lines": (TRIMUL, ("sides[:, whole.n :].zero_()", "pass"), "normal"),
-    "a bias's gradient from one group of lines": (
+    "padding in the sums over pair rows": (
+        TRIMUL,
+        ("sides[:, whole.n :].zero_()", "pass"),
+        "normal",
+    ),
+    "a bias's gradient from one group of pair rows": (
         ATTENTION,
         ("return partial.sum(0)", "return partial[0]"),
         "normal",

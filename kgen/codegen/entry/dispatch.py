@@ -4,6 +4,7 @@ import string
 from collections.abc import Iterator, Mapping
 
 from kgen.codegen.entry.shapes import Shapes, dtype_of
+from kgen.codegen.filling import FilledLines
 from kgen.kit.formatting import LINE_LENGTH, Lines
 from kgen.kit.signature import Argument, Group, Held, Scalar, Signature, Tensor
 
@@ -70,7 +71,7 @@ def _schema_type(argument: Argument, marks: Iterator[str]) -> str:
 
 
 def _checked_call(signature: Signature, shapes: Shapes) -> str:
-    lines, out = Lines(), signature.out
+    lines, out = FilledLines(), signature.out
     parameters = [*signature.arguments, f"{out}=None" if out else ""]
     lines.call(f"def _{signature.name}(", parameters, f") -> {annotation(len(signature.results))}:")
     body = lines.body()

@@ -2,6 +2,7 @@
 
 from kgen.codegen.entry import dispatch, fast_path, gradients
 from kgen.codegen.entry.shapes import Shapes, dtype_of
+from kgen.codegen.filling import FilledLines
 from kgen.kit.formatting import LINE_LENGTH, Lines
 from kgen.kit.signature import (
     Argument,
@@ -22,7 +23,7 @@ def wrapper(signature: Signature) -> str:
 
 
 def function(signature: Signature) -> str:
-    lines = Lines(0 if signature.method_with is None else 4)
+    lines = FilledLines(0 if signature.method_with is None else 4)
     returns = dispatch.annotation(len(signature.returned))
     lines.call(
         f"def {signature.name}(", _parameters(signature), f") -> {signature.wrapper or returns}:"

@@ -132,8 +132,10 @@ class _Heads:
 
     def _largest(self, keys: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Which of the `count` largest keys are positive, and their rows as an index of S."""
-        top, rows = keys.where(keys > 0, 0).sort(dim=2, descending=True, stable=True)
-        return top[..., :count, None] > 0, rows[..., :count, None].expand(-1, -1, -1, self._size)
+        largest, rows = keys.where(keys > 0, 0).sort(dim=2, descending=True, stable=True)
+        return largest[..., :count, None] > 0, rows[..., :count, None].expand(
+            -1, -1, -1, self._size
+        )
 
     def _normalized(self, o: torch.Tensor) -> torch.Tensor:
         ballast = o[..., :1] * o[..., :1] + o[..., 1:2] * o[..., 1:2]

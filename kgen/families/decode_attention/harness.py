@@ -131,7 +131,7 @@ class AttentionHarness(SignatureHarness):
             }.items():
                 yield self.case(name, some.but(values={"kv_indices": _listed(*pages)}))
         else:
-            yield self.case("a ring", rows([451, 150, 151], 150))
+            yield self.case("a cache that has wrapped around", rows([451, 150, 151], 150))
             unwritten = dict.fromkeys(("k_cache", "v_cache"), _nan_beyond(70 - p.append))
             yield self.case("NaN beyond the rows", rows([70, 5], 150).but(values=unwritten))
             strays = {"starts": _listed(-5, 2**30, 3), "lengths": _listed(9, 9, -1)}

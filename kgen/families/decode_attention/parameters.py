@@ -61,12 +61,12 @@ class AttentionParameters(RopeParameters):
         return pages | last
 
     @property
-    def angles(self) -> dict[str, Tensor]:
+    def rotary_tables(self) -> dict[str, Tensor]:
         table = Tensor("table PAIRS", DType.FLOAT32)
-        angles = {"positions": _index("batch", "table"), "cos": table, "sin": table}
+        rotary_tables = {"positions": _index("batch", "table"), "cos": table, "sin": table}
         if self.query_scales:
-            angles["query_scales"] = Tensor("table", DType.FLOAT32)
-        return angles if self.rotates else {}
+            rotary_tables["query_scales"] = Tensor("table", DType.FLOAT32)
+        return rotary_tables if self.rotates else {}
 
     @cached_property
     def signature(self) -> Signature:
@@ -80,7 +80,7 @@ class AttentionParameters(RopeParameters):
             sizes["PAGE_SIZE"], axes = self.page_size, "pages PAGE_SIZE KV_HEADS HEAD_DIM"
         cache = Tensor(axes, self.dtype, role="state" if self.append else "read", strided=True)
         arguments |= {"k_cache": cache, "v_cache": cache}
-        arguments |= self.indices | self.angles | self.norm_weights
+        arguments |= self.indices | self.rotary_tables | self.norm_weights
         arguments["sm_scale"] = Scalar(float, example=round(self.head_dim**-0.5, 3))
         arguments |= {"window": Scalar(int, 0), "soft_cap": Scalar(float, 0.0)}
         return Signature(

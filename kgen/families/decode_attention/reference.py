@@ -76,12 +76,12 @@ class Reference:
         logits = torch.einsum("hgd,thd->hgt", groups, widen(keys)) * scale
         if soft_cap:
             logits = soft_cap * torch.tanh(logits / soft_cap)
-        top = F.pad(logits, (0, 1), value=-3e38).amax(-1, keepdim=True)
-        weights = (logits - top).exp()
+        largest = F.pad(logits, (0, 1), value=-3e38).amax(-1, keepdim=True)
+        weights = (logits - largest).exp()
         total = weights.sum(-1, keepdim=True)
         weights = widen((weights * self._weight_scale).to(q.dtype)) / self._weight_scale
         out = torch.einsum("hgt,thd->hgd", weights, widen(values)) / total.where(total != 0, 1.0)
-        return out.flatten(0, 1).to(q.dtype), (top + total.log()).flatten() / math.log(2)
+        return out.flatten(0, 1).to(q.dtype), (largest + total.log()).flatten() / math.log(2)
 
 
 class Builtin:

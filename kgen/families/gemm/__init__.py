@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from kgen.families.gemm import backward
+from kgen.families.gemm.gemv import GemvStage, GemvTile
 from kgen.families.gemm.parameters import GemmParameters
-from kgen.families.gemm.rows import RowsStage, RowsTile
 from kgen.families.gemm.stage import GemmStage
 from kgen.families.gemm.tile import Tile
 from kgen.families.gemm.variables import variables
@@ -20,18 +20,18 @@ class Gemm(Family[GemmParameters]):
     name = "gemm"
     summary = "A @ B.T, with a norm prologue, a bias and a fused epilogue"
     parameters_type = GemmParameters
-    tile_types = (Tile, RowsTile, *backward.TILE_TYPES)
+    tile_types = (Tile, GemvTile, *backward.TILE_TYPES)
     optional_stages = ("rows", *backward.STAGES)
     template = "gemm/main.py.jinja"
     backward_template = backward.TEMPLATE
     kernel_templates = tuple(
         f"gemm/{name}.py.jinja"
-        for name in ("scheduler", "loaders", "strips", "loop", "epilogues", "kernels")
+        for name in ("scheduler", "loaders", "panels", "loop", "epilogues", "kernels")
     )
 
     def stages(self, parameters: GemmParameters) -> Sequence[Stage[Any]]:
-        few_rows = [RowsStage(parameters)] * parameters.early_loads
-        return [GemmStage(parameters), *few_rows, *backward.stages(parameters)]
+        gemv = [GemvStage(parameters)] * parameters.early_loads
+        return [GemmStage(parameters), *gemv, *backward.stages(parameters)]
 
     def early_pointers(self, parameters: GemmParameters) -> Sequence[str]:
         return ("b0_ptr", "b1_ptr", "b2_ptr") if parameters.early_loads else ()

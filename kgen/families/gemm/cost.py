@@ -12,7 +12,7 @@ from kgen.families.gemm.parameters import GemmParameters, Operands
 from kgen.families.gemm.tile import Tile
 
 _MEMORY_BYTES_PER_US = 2.9e6  # the whole GPU
-_SHORT_RUN_BYTES = 6  # a row of B is read in runs of block_k, and each costs this much more
+_SHORT_READ_BYTES = 6  # a row of B is read in pieces of block_k, and each costs this much more
 _LOADED_BYTES_PER_US = 1.4e5  # from L2 into one SM
 _PRODUCTS_PER_US = 3.45e6  # one SM's tensor cores
 _SMALL_TILE_SLOWDOWN = 4  # with no side of 64, a tile gets the older instructions
@@ -59,7 +59,7 @@ class CostModel:
         p = parameters
         self._columns, self._k, self._sms = p.columns, p.k, multiprocessors
         self._streaming_us = p.n * p.k * p.dtype.itemsize / _MEMORY_BYTES_PER_US
-        self._short_run = _SHORT_RUN_BYTES / p.dtype.itemsize
+        self._short_run = _SHORT_READ_BYTES / p.dtype.itemsize
         self._partial_row_us = 4 * p.n / _PARTIAL_BYTES_PER_US
 
     def least_us(self, layout: Layout) -> float:

@@ -9,10 +9,10 @@ import triton
 
 from kgen.families.gemm import shrinking
 from kgen.families.gemm.backward_reference import DifferentiableReference
+from kgen.families.gemm.gemv import most_rows
 from kgen.families.gemm.parameters import GemmParameters, Product
 from kgen.families.gemm.promises import GemmPromises
 from kgen.families.gemm.reference import Builtin, Linear, Reference
-from kgen.families.gemm.rows import most_rows
 from kgen.kit import tensors as kinds
 from kgen.kit.compare import Tolerance
 from kgen.kit.derived import Recipe, SignatureHarness

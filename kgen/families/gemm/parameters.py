@@ -47,7 +47,7 @@ class Product:
         "llama",
     )
     early_loads: bool = fields.flag(
-        "Add a kernel for the fewest rows, which reads B before the kernels ahead have ended."
+        "Add a GEMV for the smallest batches, which reads B before the kernels ahead have ended."
     )
 
     def __post_init__(self) -> None:

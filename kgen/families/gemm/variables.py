@@ -3,25 +3,28 @@
 from collections.abc import Sequence
 from typing import Any
 
+from kgen.families.gemm.gemv import most_rows
 from kgen.families.gemm.parameters import GemmParameters, Product
-from kgen.families.gemm.rows import most_rows
 from kgen.families.gemm.tile import Tile
 from kgen.kit.family import next_power_of_two
-from kgen.kit.formatting import literal, tuple_of
+from kgen.kit.formatting import listing, literal, tuple_of
 
 
 def variables(p: GemmParameters, tiles: Sequence[Tile]) -> dict[str, Any]:
+    # A model has several files with early loads. These switches only add constexpr branches, so
+    # there they go together, and the files can share one body.
+    has_extra = p.early_loads and any(tile.has_extra_block for tile in tiles)
     uses = {
         "ragged_k": p.early_loads or any(p.k % tile.block_k for tile in tiles),
-        "extra_m": any(tile.has_extra_rows for tile in tiles),
-        "extra_n": any(tile.has_extra_columns for tile in tiles),
+        "extra_m": has_extra or any(tile.has_extra_rows for tile in tiles),
+        "extra_n": (has_extra and not p.gated) or any(tile.has_extra_columns for tile in tiles),
         "split": any(tile.split_k > 1 for tile in tiles),
         "tma": any(tile.tma for tile in tiles),
         "persistent": any(tile.persistent for tile in tiles),
         "fp8_output": False,
     }
     found = common(p, uses) | _arguments(p, uses)
-    return found | _few_rows(p, found)
+    return found | _gemv(p, found)
 
 
 def common(p: Product, uses: dict[str, bool]) -> dict[str, Any]:
@@ -53,7 +56,7 @@ def _formula(p: Product) -> dict[str, Any]:
         "width": p.columns,
         "precision": ', input_precision="ieee"' * (p.dtype.itemsize == 4),
         "line_elements": 128 // p.dtype.itemsize,
-        "prefetch_lines": 256 // p.products,
+        "products": p.products,
     }
 
 
@@ -62,18 +65,18 @@ def _sums(p: Product) -> dict[str, Any]:
     accs = ["acc", "up_acc"][: p.products]
     return {
         "accs": ", ".join(accs),
-        "extra_accs": ", ".join(f"extra_{acc}" for acc in accs),
-        "transposed_accs": ", ".join(f"{acc}.T" for acc in accs),
+        "sums": tuple_of(accs),
+        "extra_sums": tuple_of([f"extra_{acc}" for acc in accs]),
+        "sums_unpacked": _unpacking(accs, "sums"),
         "columns": "COLUMNS" if p.gated else "N",
         "widths": "(COLUMNS,)" if p.gated else "PARTS",
         "usual_parts": (p.columns, p.columns) if p.gated else (),
-        "first_partial": "2 * " * p.gated + "job",
         "partials_per_job": "2 * " * p.gated,
     }
 
 
 def _jobs(uses: dict[str, bool]) -> dict[str, Any]:
-    """A job is a tile, or one share of a tile that is split along K."""
+    """A job is a tile, or one of the parts of K that a tile is split into."""
     split = uses["split"]
     return {
         "jobs": "tiles * splits" if split else "tiles",
@@ -93,7 +96,7 @@ def _prologue(p: Product) -> dict[str, Any]:
     }
 
 
-def _few_rows(p: GemmParameters, found: dict[str, Any]) -> dict[str, Any]:
+def _gemv(p: GemmParameters, found: dict[str, Any]) -> dict[str, Any]:
     defers = p.early_loads and p.normalizes and not p.rounds_early
     strides = [f"{name.lower()}_strides" for name in found["matrices"]]
     return {
@@ -104,8 +107,8 @@ def _few_rows(p: GemmParameters, found: dict[str, Any]) -> dict[str, Any]:
         "scaled": " * scale" * defers,
         "weight_blocks": "b, up" if p.gated else "b",
         "no_descriptors": ", ".join(["None"] * p.most_parts),
-        "rows_parameters": [*found["pointers"], *["norm_weight_ptr"] * defers, *strides, "rows"],
-        "rows_tensors": "(*tensors, norm_weight)" if defers else "tensors",
+        "gemv_parameters": [*found["pointers"], *["norm_weight_ptr"] * defers, *strides, "rows"],
+        "gemv_tensors": "(*tensors, norm_weight)" if defers else "tensors",
     }
 
 
@@ -116,8 +119,12 @@ def _finishers(p: Product, uses: dict[str, bool]) -> dict[str, Any]:
     finishing = [*biases, *(f"{name}_ptr" for name in outputs)]
     strides = [f"{name}_strides" for name in outputs]
     scalars = ["first_row", "end_row", "tiles", *["first_tile", "splits"] * uses["split"]]
-    finishers = {"biases": biases} if p.bias else {}
-    finishers |= {name: [f"{name}_ptr", f"{name}_strides"] for name in outputs}
+    tensors = {"biases": biases} if p.bias else {}
+    tensors |= {name: [f"{name}_ptr", f"{name}_strides"] for name in outputs}
+    if uses["fp8_output"]:
+        finishing.append("out_scales_ptr")
+        tensors["out_scales"] = ["out_scales_ptr", "None"]
+    values = list(map(tuple_of, tensors.values()))
     return {
         "slots": p.most_parts,
         "outputs": outputs,
@@ -131,9 +138,13 @@ def _finishers(p: Product, uses: dict[str, bool]) -> dict[str, Any]:
         "scalars": scalars,
         "finishing": finishing,
         "reduce_parameters": [*["partials_ptr"] * uses["split"], *finishing, *strides, *scalars],
-        "finishers": ", ".join(finishers),
-        "finisher_values": finishers,
+        "epilogue_tensors": listing("epilogue = (", values, ",)" if len(values) == 1 else ")", 4),
+        "epilogue_unpacked": _unpacking(list(tensors), "epilogue"),
     }
+
+
+def _unpacking(names: list[str], value: str) -> str:
+    return f"{', '.join(names) if len(names) > 1 else tuple_of(names)} = {value}"
 
 
 def _arguments(p: GemmParameters, uses: dict[str, bool]) -> dict[str, Any]:

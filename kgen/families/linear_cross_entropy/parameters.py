@@ -31,7 +31,11 @@ class LossParameters:
         "The label of a token without a loss.", -(2**31), 2**31 - 1, -100, affects_speed=False
     )
     label_smoothing: float = fields.real(
-        "The share of a label that is spread over the vocabulary.", 0, 1, 0.0, affects_speed=False
+        "The fraction of a label that is spread over the vocabulary.",
+        0,
+        1,
+        0.0,
+        affects_speed=False,
     )
     logit_scale: float = fields.real(
         "Multiplies the logits, as in Granite.", 2**-16, 2**16, 1.0, affects_speed=False

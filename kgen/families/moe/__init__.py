@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from kgen.families.moe.parameters import PROJECTIONS, MoeParameters
-from kgen.families.moe.tiles import FewStage, FewTile, GroupedStage, GroupedTile
+from kgen.families.moe.tiles import GemvStage, GemvTile, GroupedStage, GroupedTile
 from kgen.families.moe.variables import variables
 from kgen.kit.family import Family, Stage
 from kgen.kit.signature import Signature
@@ -17,19 +17,19 @@ class Moe(Family[MoeParameters]):
     name = "moe"
     summary = "A mixture of experts: top-k routing, SwiGLU experts and their weighted sum"
     parameters_type = MoeParameters
-    tile_types = (GroupedTile, FewTile)
+    tile_types = (GroupedTile, GemvTile)
     template = "moe/main.py.jinja"
     libraries = ("quantized/unpacking.py",)
 
     def stages(self, parameters: MoeParameters) -> Sequence[Stage[Any]]:
-        kinds = (GroupedStage, FewStage)
+        kinds = (GroupedStage, GemvStage)
         return [kind(parameters, name) for kind in kinds for name in PROJECTIONS]
 
     def signatures(self, parameters: MoeParameters) -> Sequence[Signature]:
         return [parameters.signature]
 
     def early_pointers(self, parameters: MoeParameters) -> Sequence[str]:
-        """Only `few_down_kernel` does that. The kernel before it lets it start late enough."""
+        """Only `gemv_down_kernel` does that. The kernel before it lets it start late enough."""
         return ("settled_ptr", *variables(parameters)["pointers"]["down"])
 
     def harness(self, parameters: MoeParameters) -> "Harness":

@@ -76,7 +76,7 @@ class MoeHarness(SignatureHarness):
 
     def __init__(self, parameters: MoeParameters) -> None:
         super().__init__(parameters, [parameters.signature])
-        self.layout_size = parameters.few_tokens + 1
+        self.layout_size = parameters.gemv_tokens + 1
         self.sample_sizes = (1, 17, parameters.tokens_for(50))
 
     def reference(self) -> Implementation:
@@ -132,7 +132,7 @@ class MoeHarness(SignatureHarness):
 
     def own_cases(self, limits: Sequence[int]) -> Iterator[Case]:
         p = self.parameters
-        for tokens in (p.few_tokens, 9):
+        for tokens in (p.gemv_tokens, 9):
             recipe = self.recipe(tokens).but(dtypes={"residual": None})
             yield self.case(f"{tokens} tokens alone", recipe, everywhere=True)
             if p.act_order:

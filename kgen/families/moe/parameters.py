@@ -86,12 +86,12 @@ class MoeParameters:
         return {"gate_up": (2 * inner, hidden), "down": (hidden, inner)}
 
     @property
-    def run(self) -> int:
+    def vector(self) -> int:
         """The columns in 16 bytes of a weight, or in 32 of float32."""
         return 128 // self.packing.bits if self.packing else 8
 
     @property
-    def few_tokens(self) -> int:
+    def gemv_tokens(self) -> int:
         """Up to here, tokens seldom meet in an expert, so each reads its own."""
         return min(max(self.experts // (2 * self.top_k), 1), 4)
 

@@ -23,8 +23,8 @@ class Reference:
         p = self.parameters
         given = dict(zip(p.signature.arguments, arguments, strict=False))
         x, logits = given["x"], given["logits"]
-        shares, experts = self.route(logits.reshape(-1, logits.shape[-1])[:, : p.experts])
-        y = self.mix(x.reshape(-1, x.shape[-1]), experts, shares, given).view(x.shape)
+        scores, experts = self.route(logits.reshape(-1, logits.shape[-1])[:, : p.experts])
+        y = self.mix(x.reshape(-1, x.shape[-1]), experts, scores, given).view(x.shape)
         if p.shared_expert:
             y = y + logits[..., -1:].to(y.dtype).sigmoid() * given["shared"]
         return (y if given.get("residual") is None else y + given["residual"]).to(x.dtype)
@@ -46,7 +46,7 @@ class Reference:
         return self._scaled(widen(logits).softmax(1).gather(1, experts)), experts
 
     def mix(
-        self, x: torch.Tensor, experts: torch.Tensor, shares: torch.Tensor, given: Given
+        self, x: torch.Tensor, experts: torch.Tensor, scores: torch.Tensor, given: Given
     ) -> torch.Tensor:
         y = torch.zeros_like(widen(x))
         for expert in experts.unique().tolist():
@@ -55,11 +55,11 @@ class Reference:
             gate, up = F.linear(widen(x[token]), gate_up).chunk(2, dim=1)
             inner = widen((F.silu(gate) * up).to(x.dtype))
             output = F.linear(inner, down).to(x.dtype)
-            y[token] += shares[token, place, None] * output
+            y[token] += scores[token, place, None] * output
         return y
 
-    def _scaled(self, shares: torch.Tensor) -> torch.Tensor:
-        return shares / shares.sum(1, keepdim=True) if self.parameters.renormalize else shares
+    def _scaled(self, scores: torch.Tensor) -> torch.Tensor:
+        return scores / scores.sum(1, keepdim=True) if self.parameters.renormalize else scores
 
 
 class GroupedMm(Reference):
@@ -77,16 +77,16 @@ class GroupedMm(Reference):
         self._dequantized = WeakIdKeyDictionary()
 
     def route(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        shares, experts = logits.softmax(1, dtype=torch.float32).topk(self.parameters.top_k)
-        return self._scaled(shares).to(logits.dtype), experts
+        scores, experts = logits.softmax(1, dtype=torch.float32).topk(self.parameters.top_k)
+        return self._scaled(scores).to(logits.dtype), experts
 
     def mix(
-        self, x: torch.Tensor, experts: torch.Tensor, shares: torch.Tensor, given: Given
+        self, x: torch.Tensor, experts: torch.Tensor, scores: torch.Tensor, given: Given
     ) -> torch.Tensor:
         for name in PROJECTIONS:
             weight = given[name]
             if self.parameters.packing and weight not in self._dequantized:
                 self._dequantized[weight] = self.weight(given, name, ...)
             vars(self._module)[f"{name}_proj"] = self._dequantized.get(weight, weight)
-        y: torch.Tensor = self._module(x, experts, shares)
+        y: torch.Tensor = self._module(x, experts, scores)
         return y

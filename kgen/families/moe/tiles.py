@@ -1,4 +1,4 @@
-"""The tiles of an expert's two projections: for a few tokens, and for tokens grouped by expert."""
+"""The tiles of an expert's two projections: as GEMVs, and as GEMMs grouped by expert."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -11,12 +11,12 @@ from kgen.kit.family import Stage, next_power_of_two, num_warps_field, pdl_field
 from kgen.kit.targets import Target
 
 LONGEST_STEP = 256
-_MOST_STEPS = 64  # the loop for a few tokens is unrolled
-_MOST_RUNS = 2**14  # that a program holds in a step of it
+_MOST_STEPS = 64  # the GEMVs' loop is unrolled
+_MOST_VECTORS = 2**14  # that a program holds in a step of it
 
 
 @dataclass(frozen=True)
-class FewTile:
+class GemvTile:
     block_n: int = fields.power_of_two("Columns of the output in a program.", 1, 512)
     block_k: int = fields.power_of_two("Columns of a weight in one step.", 8, 2**15)
     num_warps: int = num_warps_field()
@@ -44,44 +44,46 @@ class _Projection:
         self._rows = 2 if self._is_gated else 1  # of the weight, for a column of the output
 
 
-class FewStage(_Projection, Stage[FewTile]):
-    tile_type = FewTile
-    templates = ("moe/few.py.jinja", "moe/runs.py.jinja")
+class GemvStage(_Projection, Stage[GemvTile]):
+    tile_type = GemvTile
+    templates = ("moe/gemv.py.jinja", "quantized/vectors.py.jinja")
 
     def __init__(self, parameters: MoeParameters, projection: str) -> None:
         super().__init__(parameters, projection)
-        self.name, most, run = f"few_{projection}", parameters.few_tokens, parameters.run
+        self.name, most, vector = f"few_{projection}", parameters.gemv_tokens, parameters.vector
         self.buckets = (Bucket(most, tuple(sorted({1, most}))),)
         # The rows of `down` of all of a token's experts count as one.
-        self._runs = -(-self._k // run) * (1 if self._is_gated else parameters.top_k)
+        self._vectors = -(-self._k // vector) * (1 if self._is_gated else parameters.top_k)
 
-    def heuristic(self, target: Target, bucket: Bucket) -> FewTile:
-        """A thread takes one run of each row in a step, and no step should be half empty."""
-        runs = min(256, next_power_of_two(self._runs))
-        while runs > 32 and -self._runs % runs * 8 > self._runs:
-            runs //= 2
-        runs = max(runs, next_power_of_two(-(-self._runs // _MOST_STEPS)))
+    def heuristic(self, target: Target, bucket: Bucket) -> GemvTile:
+        """A thread takes one vector of each row in a step, and no step should be half empty."""
+        vectors = min(256, next_power_of_two(self._vectors))
+        while vectors > 32 and -self._vectors % vectors * 8 > self._vectors:
+            vectors //= 2
+        vectors = max(vectors, next_power_of_two(-(-self._vectors // _MOST_STEPS)))
         is_light = self._is_gated and self._parameters.packing is not None
         rows = 8 if is_light or not target.pdl else 4
-        return self._tile(target, runs, min(rows, _MOST_RUNS // runs))
+        return self._tile(target, vectors, min(rows, _MOST_VECTORS // vectors))
 
-    def candidates(self, target: Target, bucket: Bucket) -> Iterator[FewTile]:
-        for runs, rows in product((32, 64, 128, 256), (2, 4, 8)):
-            if runs <= next_power_of_two(self._runs) and (self._runs <= 8 * runs or runs == 256):
-                yield self._tile(target, runs, rows)
+    def candidates(self, target: Target, bucket: Bucket) -> Iterator[GemvTile]:
+        for vectors, rows in product((32, 64, 128, 256), (2, 4, 8)):
+            if vectors <= next_power_of_two(self._vectors) and (
+                self._vectors <= 8 * vectors or vectors == 256
+            ):
+                yield self._tile(target, vectors, rows)
 
-    def misfit(self, tile: FewTile, target: Target) -> str | None:
-        if (runs := tile.block_k // self._parameters.run) * _MOST_STEPS < self._runs:
+    def misfit(self, tile: GemvTile, target: Target) -> str | None:
+        if (vectors := tile.block_k // self._parameters.vector) * _MOST_STEPS < self._vectors:
             return f"block_k is too short for at most {_MOST_STEPS} steps"
-        if self._rows * tile.block_n * runs > _MOST_RUNS:
+        if self._rows * tile.block_n * vectors > _MOST_VECTORS:
             return "its weights need more registers than there are"
         return super().misfit(tile, target)
 
-    def _tile(self, target: Target, runs: int, rows: int) -> FewTile:
-        """With this many `rows` of the weight, or more if its runs cannot fill a warp."""
-        block_n = min(rows * max(32 // runs, 1) // self._rows, next_power_of_two(self._n))
-        warps = min(max(runs // target.warp_size, 1), 8)
-        return FewTile(block_n, runs * self._parameters.run, warps, target.pdl)
+    def _tile(self, target: Target, vectors: int, rows: int) -> GemvTile:
+        """With this many `rows` of the weight, or more if its vectors cannot fill a warp."""
+        block_n = min(rows * max(32 // vectors, 1) // self._rows, next_power_of_two(self._n))
+        warps = min(max(vectors // target.warp_size, 1), 8)
+        return GemvTile(block_n, vectors * self._parameters.vector, warps, target.pdl)
 
 
 class GroupedStage(_Projection, Stage[GroupedTile]):
@@ -93,7 +95,7 @@ class GroupedStage(_Projection, Stage[GroupedTile]):
         self.name, tokens = projection, parameters.tokens_for
         # Each ends where the fuller experts would start to need a second tile.
         self._heights = {
-            Bucket(tokens(8), (max(tokens(1), parameters.few_tokens + 1), tokens(8))): 16,
+            Bucket(tokens(8), (max(tokens(1), parameters.gemv_tokens + 1), tokens(8))): 16,
             Bucket(tokens(20), (tokens(16),)): 32,
             Bucket(tokens(48), (tokens(40),)): 64,
             Bucket(None, (tokens(256),)): 128,
@@ -129,8 +131,8 @@ class GroupedStage(_Projection, Stage[GroupedTile]):
 
     def misfit(self, tile: GroupedTile, target: Target) -> str | None:
         p, rows = self._parameters, self._rows * tile.block_n
-        if tile.block_k < p.run:
-            return f"block_k is at least {p.run} for {p.weights}"
+        if tile.block_k < p.vector:
+            return f"block_k is at least {p.vector} for {p.weights}"
         column = max(tile.block_m, tile.tail_m) * p.dtype.itemsize
         column += rows * p.packing.bits // 8 if p.packing else rows * p.dtype.itemsize
         # Some GPUs pass unpacked weights through shared memory once more.

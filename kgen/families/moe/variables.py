@@ -19,8 +19,8 @@ def variables(p: MoeParameters) -> dict[str, Any]:
     return {
         "arguments": list(p.signature.arguments),
         "logits": p.experts + p.shared_expert,
-        "few_tokens": p.few_tokens,
-        "run": p.run,
+        "gemv_tokens": p.gemv_tokens,
+        "vector": p.vector,
         "padded_experts": next_power_of_two(p.experts),
         "padded_top_k": next_power_of_two(p.top_k),
         "combined_columns": min(next_power_of_two(p.hidden_size), 1024),
@@ -32,7 +32,6 @@ def variables(p: MoeParameters) -> dict[str, Any]:
         "factors": p.factors,
         "is_integer": is_integer,
         "bits": p.packing and p.packing.bits,
-        "width": "WIDTH" if is_integer else "K",
         "zeros": "zeros" if p.zero_points else "None",
         "has_groups": has_groups,
         "groups": _groups(p) if has_groups else {},

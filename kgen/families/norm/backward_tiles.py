@@ -45,7 +45,7 @@ class BackwardStage(Stage[BackwardTile]):
         return BackwardTile(self.usual_rows, num_warps, stages, programs)
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[BackwardTile]:
-        heights = dict.fromkeys(max(self.usual_rows // share, 1) for share in (1, 2))
+        heights = dict.fromkeys(max(self.usual_rows // divisor, 1) for divisor in (1, 2))
         for rows, warps, stages, programs in product(heights, (4, 8, 16), (1, 3, 4), (1, 2, 4)):
             if 16 <= warps * programs <= 32:
                 yield BackwardTile(rows, warps, stages, programs)

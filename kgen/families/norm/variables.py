@@ -13,17 +13,17 @@ from kgen.kit.formatting import listing
 def variables(p: NormParameters, tiles: Sequence[Any]) -> dict[str, Any]:
     found = _formula(p) | _tensors(p) | _blocks(p, tiles)
     pointers = [f"{name}_ptr" for name in found["tensors"]]
-    shares, options = found["shares_programs"], []
-    if shares:
+    several_rows, options = found["several_rows"], []
+    if several_rows:
         options.append('do_not_specialize=["rows"]')
     if found["odd_rows"]:
         options.append(f"do_not_specialize_on_alignment={json.dumps(pointers)}")
     found["decorator"] = listing("@triton.jit(", options) if options else "@triton.jit"
     found["kernel_parameters"] = [
         *pointers,
-        *["rows: tl.int64"] * shares,
+        *["rows: tl.int64"] * several_rows,
         *(f"{name}_layout" for name in found["strided"]),
-        *["BLOCK_ROWS: tl.constexpr"] * shares,
+        *["BLOCK_ROWS: tl.constexpr"] * several_rows,
         *["BLOCK_HIDDEN: tl.constexpr"] * found["looped"],
         *["PDL: tl.constexpr"] * any(tile.pdl for tile in tiles),
     ]
@@ -76,10 +76,10 @@ def _blocks(p: NormParameters, tiles: Sequence[Any]) -> dict[str, Any]:
     width, count = p.hidden_size, chunks(p.hidden_size)
     looped, padded = width > WIDEST_IN_REGISTERS, next_power_of_two(width // count)
     ragged = any(width % (tile.block_hidden if looped else padded) for tile in tiles)
-    shares = not looped and any(tile.block_rows > 1 for tile in tiles)
+    several_rows = not looped and any(tile.block_rows > 1 for tile in tiles)
     body = "looped" if looped else "chunked" if count > 1 else "whole"
     blocks = {"looped": "BLOCK_HIDDEN", "chunked": "CHUNK", "whole": "PADDED_" * ragged + "HIDDEN"}
-    bounds = [*["row < rows"] * shares, *["column < HIDDEN"] * ragged]
+    bounds = [*["row < rows"] * several_rows, *["column < HIDDEN"] * ragged]
     line_elements = 64 // p.weight_dtype.itemsize
     return {
         "body": body,
@@ -88,13 +88,13 @@ def _blocks(p: NormParameters, tiles: Sequence[Any]) -> dict[str, Any]:
         "chunks": count,
         "padded_size": padded,
         "ragged": ragged,
-        "shares_programs": shares,
+        "several_rows": several_rows,
         "odd_rows": width * p.dtype.itemsize % 16 != 0,
         "inside": " & ".join(f"({bound})" if len(bounds) > 1 else bound for bound in bounds),
         "mask": ", mask" * bool(bounds),
         "zeroed": ", mask, other=0.0" * bool(bounds),
         "vector_mask": ", mask" * ragged,
-        "along_row": ", axis=1, keep_dims=True" * shares,
+        "along_row": ", axis=1, keep_dims=True" * several_rows,
         "line_elements": line_elements,
         "prefetch_lines": next_power_of_two(-(-width // line_elements)),
     }

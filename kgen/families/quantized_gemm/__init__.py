@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from kgen.families.quantized_gemm.gemv import GemvStage, GemvTile
 from kgen.families.quantized_gemm.parameters import QuantizedParameters
-from kgen.families.quantized_gemm.row import RowStage, RowTile
 from kgen.families.quantized_gemm.tiles import Tile, TileStage
 from kgen.families.quantized_gemm.variables import variables, weight_pointers
 from kgen.kit.family import Family, Stage
@@ -18,13 +18,13 @@ class QuantizedGemm(Family[QuantizedParameters]):
     name = "quantized_gemm"
     summary = "gemm over packed FP8, int4 or int8 weights"
     parameters_type = QuantizedParameters
-    tile_types = (Tile, RowTile)
+    tile_types = (Tile, GemvTile)
     template = "quantized_gemm/main.py.jinja"
     libraries = ("quantized/unpacking.py", "quantized/rounding.py")
     optional_stages = ("row",)
 
     def stages(self, parameters: QuantizedParameters) -> Sequence[Stage[Any]]:
-        return [TileStage(parameters), *[RowStage(parameters)] * parameters.has_row_kernel]
+        return [TileStage(parameters), *[GemvStage(parameters)] * parameters.has_gemv]
 
     def early_pointers(self, parameters: QuantizedParameters) -> Sequence[str]:
         groups = weight_pointers(parameters).values() if parameters.early_loads else ()

@@ -126,7 +126,7 @@ class QuantizedHarness(ProductHarness):
         return super().extremes()
 
     def own_cases(self, limits: Sequence[int]) -> Iterator[Case]:
-        """The derived ones have too many rows for the row kernel, and too few to be rounded."""
+        """The derived ones have too many rows for the GEMV, and too few to be rounded."""
         p, one, many = self.parameters, self.recipe(1), self.recipe(self.layout_size)
         for layout in (kinds.every_other, kinds.misaligned):
             layouts = dict.fromkeys(("A", "residual", "out"), layout)
@@ -161,7 +161,7 @@ class QuantizedHarness(ProductHarness):
 
     def own_promises(self) -> Iterator[Promise]:
         """They pass results on as inputs, which takes one dtype at both ends."""
-        if self.parameters.has_row_kernel:
+        if self.parameters.has_gemv:
             # Only the tiles for many rows round them to FP8.
             alike_from = max(self.sample_sizes) if self.parameters.suits_fp8_cores else 1
             promises = GemmPromises(self.parameters, self, alike_from)

@@ -52,11 +52,11 @@ class QuantizedParameters(Product):
             raise KgenError(f"fp8_output: needs a gated epilogue, and {2 * FP8_STEP} to divide n")
         if self.fp8_output and (self.fp8_input or not self.fp8_activations):
             raise KgenError("fp8_output: needs fp8_activations, and no fp8_input")
-        if self.early_loads and not self.has_row_kernel:
+        if self.early_loads and not self.has_gemv:
             raise KgenError("early_loads: is not for fp8_input or fp8_output")
 
     @property
-    def has_row_kernel(self) -> bool:
+    def has_gemv(self) -> bool:
         """Only many rows are worth passing on in FP8."""
         return not (self.fp8_input or self.fp8_output)
 

@@ -16,7 +16,7 @@ from kgen.patcher.quantized.packing import FP8_STEP
 _FP8_ARCHITECTURES = ("sm_89", "sm_90", "sm_100", "sm_103", "sm_120", "sm_121")
 _MOST_SUMS_PER_THREAD = 128
 # On Hopper, the step and the stages by bits and rows. Two programs fit on a multiprocessor.
-_FEW_ROWS = {(4, 16): (512, 3), (4, 32): (256, 4), (8, 16): (256, 4), (8, 32): (256, 3)}
+_SMALL_BATCHES = {(4, 16): (512, 3), (4, 32): (256, 4), (8, 16): (256, 4), (8, 32): (256, 3)}
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class TileStage(Stage[Tile]):
     tile_type = Tile
     templates = (
         *(
-            "quantized_gemm/strips.py.jinja",
+            "quantized_gemm/panels.py.jinja",
             "quantized_gemm/loop.py.jinja",
             "quantized/unpacking.py",
         ),
@@ -59,7 +59,7 @@ class TileStage(Stage[Tile]):
             height, is_narrow = 16 if rows <= 16 else 64, rows <= 128 or p.fp8_input
             return self._tile(target, rows, height, 64 if is_narrow else 128, 128, 3)
         if rows <= 32:
-            step, stages = (256, 6) if p.fp8_input else _FEW_ROWS[p.packing.bits, rows]
+            step, stages = (256, 6) if p.fp8_input else _SMALL_BATCHES[p.packing.bits, rows]
             return self._tile(target, rows, rows, 64 * p.products, step, stages)
         if p.suits_fp8_cores:
             waves = rows * p.n / (128 * 256) / target.multiprocessors
@@ -122,10 +122,10 @@ class TileStage(Stage[Tile]):
         )
         tile = self._fitted(tile, target, {})
         if target.architecture == "sm_90" and rows > 32:
-            # Such a tile has a multiprocessor to itself, so more shares would only make more waves.
+            # Such a tile has a multiprocessor to itself, so more splits would only make more waves.
             tiles = math.ceil(min(rows, 1024) / height) * math.ceil(p.columns / block_n)
-            shares = max(target.multiprocessors // tiles, 1)
-            tile = replace(tile, split_k=min(tile.split_k, shares))
+            splits = max(target.multiprocessors // tiles, 1)
+            tile = replace(tile, split_k=min(tile.split_k, splits))
         return tile
 
     def _fitted(self, tile: Tile, target: Target, pins: Mapping[str, Any]) -> Tile:

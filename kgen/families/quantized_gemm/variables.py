@@ -26,10 +26,6 @@ def variables(p: QuantizedParameters, tiles: Sequence[Tile]) -> dict[str, Any]:
         "extra_n": False,
     }
     found = common(p, uses)
-    if p.fp8_output:
-        found["finishing"] = [*found["finishing"], "out_scales_ptr"]
-        found["finisher_values"] |= {"out_scales": ["out_scales_ptr", "None"]}
-        found["finishers"] += ", out_scales"
     return found | _weights(p) | _arguments(p, found)
 
 
@@ -48,8 +44,11 @@ def _weights(p: QuantizedParameters) -> dict[str, Any]:
         "scale_row": "row // SCALE_ROWS" if p.scale_rows > 1 else "row",
         "zeros": "zeros" if p.zero_points else "None",
         "factors": ["scales", *["zeros"] * p.zero_points],
-        "has_row_kernel": p.has_row_kernel,
-        "defers_scale": p.has_row_kernel and p.normalizes and not p.rounds_early,
+        "has_groups": bool(p.group_size),
+        "group_parameter": "",
+        "group_arguments": ", group" if p.group_size else ", 0",
+        "has_gemv": p.has_gemv,
+        "defers_scale": p.has_gemv and p.normalizes and not p.rounds_early,
     }
 
 
@@ -60,11 +59,11 @@ def _arguments(p: QuantizedParameters, found: dict[str, Any]) -> dict[str, Any]:
     strides = [f"{name}_strides" for name in ("a", *outputs)]
     descriptors = ["a_tma", *(f"b{index}_tma" for index in range(slots))] * found["tma"]
     cut = [*groups, *["bias"] * p.bias]
-    row_inputs = [*["order"] * p.act_order, *["norm_weight"] * _weights(p)["defers_scale"]]
+    gemv_inputs = [*["order"] * p.act_order, *["norm_weight"] * _weights(p)["defers_scale"]]
     form = ["parts", *[f"tensors[{len(inputs) + slots}].dtype"] * p.packing.is_integer]
     return {
-        "table": "GEMM_TILES" if p.has_row_kernel else "TILES",
-        "tile_type": "GemmTile" if p.has_row_kernel else "Tile",
+        "table": "GEMM_TILES" if p.has_gemv else "TILES",
+        "tile_type": "GemmTile" if p.has_gemv else "Tile",
         "results": list(p.signature.results),
         "matrices": ["A", *outputs],
         "cut": cut,
@@ -84,9 +83,9 @@ def _arguments(p: QuantizedParameters, found: dict[str, Any]) -> dict[str, Any]:
             *["partials_ptr"] * found["split"],
             *found["scalars"],
         ],
-        "row_inputs": row_inputs,
-        "row_parameters": [
-            *("a_ptr", *(f"{name}_ptr" for name in row_inputs)),
+        "gemv_inputs": gemv_inputs,
+        "gemv_parameters": [
+            *("a_ptr", *(f"{name}_ptr" for name in gemv_inputs)),
             *(*weights, *found["finishing"], *strides),
         ],
         "operands": {

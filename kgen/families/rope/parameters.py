@@ -74,14 +74,14 @@ class RopeParameters:
     @property
     def signature(self) -> Signature:
         q, k = (f"... {heads} HEAD_DIM" for heads in ("HEADS", "KV_HEADS"))
-        angles = Tensor("... PAIRS", tuple({self.dtype: 0, DType.FLOAT32: 0}), strided=True)
+        table = Tensor("... PAIRS", tuple({self.dtype: 0, DType.FLOAT32: 0}), strided=True)
         return Signature(
             doc="Return the turned queries and keys.",
             arguments={
                 "q": Tensor(q, self.dtype, strided=True),
                 "k": Tensor(k, self.dtype, strided=True),
-                "cos": angles,
-                "sin": angles,
+                "cos": table,
+                "sin": table,
                 **self.norm_weights,
             },
             results={"q_out": Tensor(q, self.dtype), "k_out": Tensor(k, self.dtype)},

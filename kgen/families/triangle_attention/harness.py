@@ -62,7 +62,7 @@ class TriangleAttentionHarness(TriangleHarness):
         for name, values in self.extremes().items():
             recipe = self.recipe(256).but(values={"x": values})
             yield self.case(f"{name}, N = 256", recipe, reach=Reach.GPU)
-        yield self.case("past 65,535 lines", self._batch(8, 8200), reach=Reach.GPU)
+        yield self.case("past 65,535 rows", self._batch(8, 8200), reach=Reach.GPU)
 
     def own_promises(self) -> Iterator[Promise]:
         return AttentionPromises(self).all()
@@ -71,7 +71,7 @@ class TriangleAttentionHarness(TriangleHarness):
         small = self.recipe(4)
         fractional = small.but(values={"mask": fractions}, dtypes={"mask": DType.BFLOAT16})
         yield self.case("fractional mask", fractional)
-        yield self.case("fully masked lines", small.but(values={"mask": some_lines_masked}))
+        yield self.case("fully masked rows", small.but(values={"mask": some_lines_masked}))
         yield self.case("all masked", small.but(values={"mask": kinds.constant(0.0)}))
         sharp = self.recipe(6).but(values={"to_bias.weight": kinds.normal()})
         yield self.case("large logits", sharp)
@@ -80,7 +80,7 @@ class TriangleAttentionHarness(TriangleHarness):
         yield self.case(
             "chunks, added to a strided x", chunks.but(layouts={"x": kinds.padded_rows})
         )
-        # Past one block of queries and of keys, in lines with and without masked keys.
+        # Past one block of queries and of keys, in rows with and without masked keys.
         yield self.case("N = 66", self.recipe(66).but(values={"mask": _padded}), compiled=False)
 
     def _core_cases(self) -> Iterator[Case]:
@@ -89,7 +89,7 @@ class TriangleAttentionHarness(TriangleHarness):
         yield self.case("attend: many keys, no mask", long.but(dtypes={"mask": None}))
         yield self.case("attend: padded keys", long.but(values={"mask": _padded}))
         yield self.case("attend: whole blocks", self._heads(1, 260, 32), compiled=False)
-        yield self.case("attend: several groups of lines", self._heads(19, 2, 5), compiled=False)
+        yield self.case("attend: several groups of rows", self._heads(19, 2, 5), compiled=False)
         hidden = long.but(values={"bias": _first_keys_hidden}, dtypes={"mask": None})
         yield self.case("attend: an infinite bias", hidden, compiled=False)
         unmasked = self._heads(1, 3, 300).but(dtypes={"mask": None})
@@ -98,10 +98,8 @@ class TriangleAttentionHarness(TriangleHarness):
         counts = self._heads(2, 2, 9).but(values={"mask": kinds.integers(0, 3)})
         yield self.case("attend: a mask of counts", counts.but(dtypes={"mask": DType.FLOAT32}))
 
-    def _heads(self, lines: int, queries: int, keys: int) -> Recipe:
-        return self.recipe(lines, self.signatures[1]).but(
-            lengths={"queries": queries, "keys": keys}
-        )
+    def _heads(self, rows: int, queries: int, keys: int) -> Recipe:
+        return self.recipe(rows, self.signatures[1]).but(lengths={"queries": queries, "keys": keys})
 
 
 def _padded(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:

@@ -29,8 +29,8 @@ from kgen.kit.pairs.tiles import (
 from kgen.kit.targets import Target
 
 TileT = TypeVar("TileT")
-_ROWS = ("pairs/lines.py.jinja", "pairs/rows.py.jinja", "pairs/operand.py.jinja")
-_PLANES = "triangle_attention/planes.py.jinja"
+_ROWS = ("pairs/locating.py.jinja", "pairs/rows.py.jinja", "pairs/operand.py.jinja")
+_INTERMEDIATES = "triangle_attention/intermediates.py.jinja"
 _RESIDENT_ELEMENTS = 128 * 128  # of one matrix that a program on Hopper keeps
 
 
@@ -52,7 +52,7 @@ class FrontTile:
 class CoreTile:
     block_queries: int = fields.power_of_two("Queries in a program.", 16, 256)
     block_keys: int = fields.power_of_two("Keys in one step.", 16, MOST_KEYS)
-    group_lines: int = fields.power_of_two("Lines whose programs run together.", 1, 256)
+    group_lines: int = fields.power_of_two("Pair rows whose programs run together.", 1, 256)
     num_warps: int = num_warps_field()
     num_stages: int = num_stages_field()
     maxnreg: int = maxnreg_field()
@@ -102,7 +102,7 @@ class _AttentionStage(Stage[TileT]):
 class Front(_AttentionStage[FrontTile]):
     name = "front"
     tile_type = FrontTile
-    templates = (*_ROWS, _PLANES, "triangle_attention/front.py.jinja")
+    templates = (*_ROWS, _INTERMEDIATES, "triangle_attention/front.py.jinja")
 
     def heuristic(self, target: Target, bucket: Bucket) -> FrontTile:
         if self._is_split:
@@ -131,7 +131,11 @@ class Front(_AttentionStage[FrontTile]):
 class Core(_AttentionStage[CoreTile]):
     name = "core"
     tile_type = CoreTile
-    templates = (_PLANES, "triangle_attention/softmax.py.jinja", "triangle_attention/core.py.jinja")
+    templates = (
+        _INTERMEDIATES,
+        "triangle_attention/softmax.py.jinja",
+        "triangle_attention/core.py.jinja",
+    )
 
     def heuristic(self, target: Target, bucket: Bucket) -> CoreTile:
         if self._is_split and self._parameters.padded_head <= 64:
@@ -160,7 +164,12 @@ class Core(_AttentionStage[CoreTile]):
 class Back(_AttentionStage[BackTile]):
     name = "back"
     tile_type = BackTile
-    templates = (*_ROWS, "pairs/gating.py.jinja", _PLANES, "triangle_attention/back.py.jinja")
+    templates = (
+        *_ROWS,
+        "pairs/gating.py.jinja",
+        _INTERMEDIATES,
+        "triangle_attention/back.py.jinja",
+    )
 
     def heuristic(self, target: Target, bucket: Bucket) -> BackTile:
         tanh = has_tanh(target, self._parameters.compute_dtype)

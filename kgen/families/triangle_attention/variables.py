@@ -22,7 +22,7 @@ def variables(p: TriangleAttentionParameters, any_tanh: bool) -> dict[str, Any]:
         **shared,
         "any_tanh": any_tanh,
         "transposed": ending,
-        "line": "column" if ending else "row",
+        "pair_row": "column" if ending else "row",
         "key_pair": "l, j" if ending else "i, l",
         "bias_pair": ", ".join(bias_pair[::-1] if p.transpose_bias else bias_pair),
         "mask_strides": "(1, n)" if ending else "(n, 1)",

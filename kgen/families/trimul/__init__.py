@@ -36,7 +36,7 @@ class TriMul(Family[TriMulParameters]):
         p, n = parameters, 512
         if not p.backward:
             return tiles.stages(Layout(p))
-        # t's channels are planes, so this norm sums across warps and is slower with more of them.
+        # t is channels-first, so this norm sums across warps and is slower with more of them.
         plane_norm = backward.norm_stage("plane_norm", backward.NormTile(4096, 2, 4, 1), n)
         gates = backward.linear_stage(p, "gates", self.backward_template, n)
         return [*tiles.stages(Layout(p)), *backward.shared_stages(p, n), plane_norm, gates]

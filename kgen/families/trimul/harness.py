@@ -41,7 +41,7 @@ class TriMulHarness(TriangleHarness):
         return {"mask": kinds.random_bits, **weights}
 
     def screening(self, sizes: Sequence[int]) -> list[Case]:
-        """Two tiles in a line are enough. The second call takes the most shared memory."""
+        """Two tiles in a row are enough. The second call takes the most shared memory."""
         greedy = self.recipe(150).but(
             layouts={"x": kinds.misaligned}, dtypes={"mask": Storage.INT64}
         )
@@ -81,13 +81,11 @@ class TriMulHarness(TriangleHarness):
         small, chunked = self.recipe(3), {"low_memory": True}
         fractional = small.but(values={"mask": fractions}, dtypes={"mask": DType.BFLOAT16})
         yield self.case("fractional mask", fractional)
-        yield self.case(
-            "fully masked lines", self.recipe(4).but(values={"mask": some_lines_masked})
-        )
+        yield self.case("fully masked rows", self.recipe(4).but(values={"mask": some_lines_masked}))
         yield self.case("all masked", self.recipe(2).but(values={"mask": kinds.constant(0.0)}))
         for name, weights in self._extreme_weights().items():
             yield self.case(name, small.but(values=weights))
-        # Past one block of padding and one chunk, and then past one tile in a line.
+        # Past one block of padding and one chunk, and then past one tile in a row.
         yield self.case("two chunks", self._batch(17, 2).but(scalars=chunked))
         in_place = self.recipe(17, self.signatures[1]).but(scalars={"add": True})
         yield self.case("two chunks, added in place", in_place)

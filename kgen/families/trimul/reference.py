@@ -76,7 +76,7 @@ class Reference(Builtin, RoundedLayers):
     ) -> torch.Tensor:
         """y[:, i, j] for i and j among these residues, for an x too large to take whole."""
         outgoing = self.parameters.direction == "outgoing"
-        lines = (slice(None), residues) if outgoing else (slice(None), slice(None), residues)
-        t = self.product(self.norm(x[lines].to(dtype), weights, "norm"), mask[lines], weights)
+        rows = (slice(None), residues) if outgoing else (slice(None), slice(None), residues)
+        t = self.product(self.norm(x[rows].to(dtype), weights, "norm"), mask[rows], weights)
         z = self.norm(x[:, residues][:, :, residues].to(dtype), weights, "norm")
         return self.finish(t, z, weights)

@@ -1,4 +1,4 @@
-"""The tiles of TriMul's stages. A tile is a run of pairs in one line, so one serves every N."""
+"""The tiles of TriMul's stages. A tile is some pairs of one pair row, so one serves every N."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -25,7 +25,7 @@ from kgen.kit.targets import Target
 TileT = TypeVar("TileT")
 _WIDEST_MASK = 8  # bytes
 _COMMON = (
-    "pairs/lines.py.jinja",
+    "pairs/locating.py.jinja",
     "pairs/rows.py.jinja",
     "pairs/gating.py.jinja",
     "trimul/common.py.jinja",
@@ -124,7 +124,7 @@ class ResidentFront(_TriMulStage[ResidentFrontTile]):
     templates = (
         *_COMMON,
         "pairs/operand.py.jinja",
-        "trimul/planes.py.jinja",
+        "trimul/intermediates.py.jinja",
         "trimul/resident_front.py.jinja",
     )
 
@@ -170,7 +170,7 @@ class ResidentBack(_TriMulStage[ResidentBackTile]):
     templates = (
         *_COMMON,
         "pairs/operand.py.jinja",
-        "trimul/planes.py.jinja",
+        "trimul/intermediates.py.jinja",
         "trimul/resident_back.py.jinja",
     )
     retired_fields = ("identity",)

@@ -35,8 +35,8 @@ def _words(p: TriMulParameters) -> dict[str, Any]:
     incoming, exact = p.direction == "incoming", p.compute_dtype == DType.FLOAT32
     return {
         "term": "a[k, i] * b[k, j]" if incoming else "a[i, k] * b[j, k]",
-        "line": "column" if incoming else "row",
-        "line_axis": -2 if incoming else -3,
+        "pair_row": "column" if incoming else "row",
+        "pair_row_axis": -2 if incoming else -3,
         "mask_range": " with values from -1 to 1" * Layout(p).scaled,
         "multiplier": "`product_kernel`" if exact else "torch.bmm",
     }
@@ -107,9 +107,9 @@ def _intermediates(layout: Layout) -> dict[str, Any]:
         "gate_is_stored": stored,
         "gate_argument": "" if resident else ", gate" if stored else ", y",
         "unused_gate": ", b" * (not resident),
-        "y_lines_parameter": ", y_lines: int = 0" * (not resident),
-        "y_lines_argument": ", y_lines" * (not resident),
-        "whole_y_lines": ", whole.n" * (not resident),
+        "y_rows_parameter": ", y_rows: int = 0" * (not resident),
+        "y_rows_argument": ", y_rows" * (not resident),
+        "whole_y_rows": ", whole.n" * (not resident),
         "gate_parameter": ", gate" * (not resident),
         "back_input": "x, " + "gate, " * stored,
         "fewest_chunks": 5 if resident else 8,

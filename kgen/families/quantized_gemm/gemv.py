@@ -1,4 +1,4 @@
-"""The tile of the kernel for one row, which needs no tensor cores."""
+"""The tile of the GEMV, which takes one row without tensor cores. Its stage is `row`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ _MOST_INTEGER_STEPS = 2
 
 
 @dataclass(frozen=True)
-class RowTile:
+class GemvTile:
     block_n: int = fields.power_of_two("Columns of the output in a program.", 1, 256)
     block_k: int = fields.power_of_two("Columns of A and B in one step.", 32, 8192)
     num_warps: int = num_warps_field()
@@ -23,17 +23,21 @@ class RowTile:
     pdl: bool = pdl_field()
 
 
-class RowStage(Stage[RowTile]):
+class GemvStage(Stage[GemvTile]):
     name = "row"
-    tile_type = RowTile
-    templates = ("quantized_gemm/row.py.jinja", "quantized/unpacking.py")
+    tile_type = GemvTile
+    templates = (
+        "quantized_gemm/gemv.py.jinja",
+        "quantized/vectors.py.jinja",
+        "quantized/unpacking.py",
+    )
     buckets = (Bucket(None, (1,)),)
 
     def __init__(self, parameters: QuantizedParameters) -> None:
         self._parameters = parameters
         self._warp_columns = 32 * 128 // parameters.packing.bits  # 16 bytes for each thread
 
-    def heuristic(self, target: Target, bucket: Bucket) -> RowTile:
+    def heuristic(self, target: Target, bucket: Bucket) -> GemvTile:
         """Long rows take long steps, and fewer of them at once."""
         p = self._parameters
         is_long = p.k > 8192
@@ -45,7 +49,7 @@ class RowStage(Stage[RowTile]):
             rows_of_b = max(rows_of_b, 8)
         return self._tile(target, min(rows_of_b, 256), block_k)
 
-    def candidates(self, target: Target, bucket: Bucket) -> Iterator[RowTile]:
+    def candidates(self, target: Target, bucket: Bucket) -> Iterator[GemvTile]:
         """All warps lie along K, so that no block passes through shared memory."""
         p = self._parameters
         for warps, rows_of_b in product((1, 2, 4), (2, 4, 8)):
@@ -53,19 +57,19 @@ class RowStage(Stage[RowTile]):
                 tile = self._tile(target, rows_of_b, block_k)
                 yield from dict.fromkeys((tile, replace(tile, unroll=1)))
 
-    def misfit(self, tile: RowTile, target: Target) -> str | None:
+    def misfit(self, tile: GemvTile, target: Target) -> str | None:
         if tile.block_n * tile.block_k * self._parameters.products > 2**17:
             return "its weights need more registers than there are"
         return super().misfit(tile, target)
 
-    def _tile(self, target: Target, rows_of_b: int, block_k: int) -> RowTile:
+    def _tile(self, target: Target, rows_of_b: int, block_k: int) -> GemvTile:
         """Unrolled, all of a program's loads start at once, if their registers are few."""
         p = self._parameters
         steps = -(-p.k // block_k)
         is_unrolled = steps * rows_of_b <= 32 and not (p.gated and p.packing.is_integer)
         if is_unrolled and p.packing.is_integer:
             steps = min(steps, _MOST_INTEGER_STEPS)
-        return RowTile(
+        return GemvTile(
             block_n=min(rows_of_b // p.products, next_power_of_two(p.columns)),
             block_k=block_k,
             num_warps=max(block_k // self._warp_columns, 1),

@@ -1,4 +1,4 @@
-"""The tiles for one or a few rows, which need no tensor cores."""
+"""The tiles of the GEMV, which takes up to four rows without tensor cores. Its stage is `rows`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ def most_rows(p: GemmParameters) -> int:
 
 
 @dataclass(frozen=True)
-class RowsTile:
+class GemvTile:
     block_rows: int = fields.power_of_two("Rows of A in a program.", 1, 4)
     block_n: int = fields.power_of_two("Columns of the output in a program.", 1, 256)
     block_k: int = fields.power_of_two("Columns of A and B in one step.", 16, 8192)
@@ -28,16 +28,16 @@ class RowsTile:
     pdl: bool = pdl_field()
 
 
-class RowsStage(Stage[RowsTile]):
+class GemvStage(Stage[GemvTile]):
     name = "rows"
-    tile_type = RowsTile
-    templates = ("gemm/rows.py.jinja",)
+    tile_type = GemvTile
+    templates = ("gemm/gemv.py.jinja",)
 
     def __init__(self, parameters: GemmParameters) -> None:
         self._parameters = parameters
         self.buckets = [Bucket(n, (n,)) for n in (1, 2, 4) if n <= most_rows(parameters)]
 
-    def heuristic(self, target: Target, bucket: Bucket) -> RowsTile:
+    def heuristic(self, target: Target, bucket: Bucket) -> GemvTile:
         """Small programs leave room for those of the next kernel, but long rows need long steps."""
         p, rows = self._parameters, bucket.sizes[0]
         if p.k > 4096:
@@ -51,18 +51,18 @@ class RowsStage(Stage[RowsTile]):
         if not target.pdl:  # no kernel waits beside this one
             elements, warps = 16_384, 8
         block_n = min(elements // block_k // p.products, next_power_of_two(p.columns), 256)
-        return RowsTile(rows, block_n, block_k, warps, target.pdl)
+        return GemvTile(rows, block_n, block_k, warps, target.pdl)
 
-    def candidates(self, target: Target, bucket: Bucket) -> Iterator[RowsTile]:
+    def candidates(self, target: Target, bucket: Bucket) -> Iterator[GemvTile]:
         """All warps lie along K, so that no block passes through shared memory."""
         p, rows = self._parameters, bucket.sizes[0]
         for block_k, block_n, warps in product((1024, 2048, 4096), (1, 2, 4, 8), (4, 8)):
             per_thread = block_n * p.products * block_k // (warps * target.warp_size)
             is_filled = warps * _WARP_COLUMNS <= block_k <= max(next_power_of_two(p.k), 1024)
             if 32 <= per_thread <= 64 and is_filled and (rows == 1 or block_k < 4096):
-                yield RowsTile(rows, block_n, block_k, warps, target.pdl)
+                yield GemvTile(rows, block_n, block_k, warps, target.pdl)
 
-    def misfit(self, tile: RowsTile, target: Target) -> str | None:
+    def misfit(self, tile: GemvTile, target: Target) -> str | None:
         if self._parameters.k > _MOST_STEPS * tile.block_k:
             return f"block_k must be at least a {_MOST_STEPS}th of k"
         if tile.block_n * tile.block_k * self._parameters.products > 2**17:
