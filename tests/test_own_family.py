@@ -1,13 +1,18 @@
 """A family in the user's repository, built as the tutorial says."""
 
+import ast
 import re
+import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from support import ROOT, assert_passes_ruff, assert_refused, edit
 
 import kgen as library
+from kgen.codegen import templating
+from kgen.codegen.render import render_all
 from kgen.verify.job import Options
 from kgen.workspace import project
 
@@ -91,3 +96,54 @@ def test_new_adds_to_a_pyproject_and_overwrites_nothing(kgen):
     for name in ("softmax", "rmsnorm", "../up", "class"):
         assert_refused(kgen("new", name), name)
     assert TEMPLATE.read_text() == "mine"
+
+
+EXAMPLES = ROOT / "docs/examples"
+
+
+@pytest.fixture
+def examples(kgen):
+    """The kernels of the examples' families, copied as a user would."""
+    shutil.copytree(EXAMPLES, ".", dirs_exist_ok=True)
+    edit(Path("kgen.toml"), "../../build/examples", "generated")
+    assert kgen("render").exit_code == 0
+    return {kernel.spec.family.name: kernel for kernel in project.select_on_disk(None, [])}
+
+
+def section(title):
+    return (ROOT / "docs/own-families.md").read_text().split(f"\n## {title}\n")[1].split("\n## ")[0]
+
+
+@pytest.mark.kernels
+def test_the_examples_verify(examples, assert_verifies):
+    report = assert_verifies(examples["prefix_softmax"])
+    assert {"gradients", "largest"} <= {check.name.partition(":")[0] for check in report.checks}
+    assert_verifies(examples["shift"], only="normal")  # test_stored.py has the rest of its checks
+    assert_passes_ruff(Path("generated"))
+
+
+def test_the_docs_show_the_example_as_it_is():
+    source = "".join(map(Path.read_text, EXAMPLES.glob("kgen_families/prefix_softmax/*.py*")))
+    shown = re.findall(r"```python\n(.*?)(?: \.\.\.)?\n```", section("More than one call"), re.S)
+    assert len(shown) == 4
+    for code in shown:
+        assert "".join(code.split()) in "".join(source.split())
+
+
+def test_the_docs_list_the_names_that_kgen_takes(examples):
+    listed = set(re.findall(r"`(\w+)`", section("Reserved names")))
+    kernel = examples["prefix_softmax"]
+    with mock.patch.object(templating, "fill", wraps=templating.fill) as fill:
+        render_all([kernel.spec], {})
+    assert fill.call_args.args[1].keys() - listed == {"width", "dtype"}
+
+    derived = r"run|largest|warmup|_(run|largest|is_usual)\w*"
+    body = ast.parse(kernel.path.read_text()).body
+    functions = [node for node in body if re.fullmatch(derived, getattr(node, "name", ""))]
+    local = {name for function in functions for name in local_names(function)}
+    assert local - listed == {"x", "length", "grad_x", "grad_out"}
+
+
+def local_names(function):
+    code = compile(ast.Module([function], []), "", "exec")
+    return next(each for each in code.co_consts if hasattr(each, "co_varnames")).co_varnames
