@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from kgen.kit.errors import KgenError
 
 if TYPE_CHECKING:
-    from kgen.patching import Patch, load, patch
+    from kgen.api import Patch, load, patch
     from kgen.runtime.just_in_time import jit
 
 __version__ = "0.3.0"
@@ -14,7 +14,7 @@ __all__ = ["KgenError", "Patch", "jit", "load", "patch"]
 
 # Imported on first use, since the command line needs neither and `patch` needs torch.
 _HOMES = {"jit": "kgen.runtime.just_in_time"}
-_HOMES |= dict.fromkeys(("load", "patch", "Patch"), "kgen.patching")
+_HOMES |= dict.fromkeys(("load", "patch", "Patch"), "kgen.api")
 
 
 def __getattr__(name: str) -> Any:

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from kgen.patching.sources import Folder
 from support import ROOT, assert_passes_ruff, assert_refused, edit
 
 from kgen.codegen.render import render_all
-from kgen.patching.sources import Folder
 from kgen.runtime import loader
 from kgen.runtime.gpu import Gpu
 from kgen.specs import header, manifest, spec
@@ -66,7 +66,7 @@ def statements(text):
 
 
 def assert_each_kernel_is_its_standalone_file(specs, folder):
-    texts = render_all(specs, {}, patcher=True).texts
+    texts = render_all(specs, {}, manifest.Patcher(())).texts
     output.write(folder, {name: text for name, text in texts.items() if "model/" not in name})
     assert_passes_ruff(folder)
     for name, standalone in render_all(specs, {}).texts.items():
@@ -98,7 +98,7 @@ def test_the_kernels_of_llama_8b_stay_short_enough_to_review():
         {"family": "rope", **heads},
         {"family": "sampling", "vocab_size": 128256},
     ]
-    texts = render_all(map(spec.parse, entries), {}, patcher=True).texts
+    texts = render_all(map(spec.parse, entries), {}, manifest.Patcher(())).texts
     text = "".join(text for name, text in texts.items() if not name.startswith("model/"))
     assert text.count("\n") <= 3200 and text.count("def _compute_tiles(") == 1
 
@@ -231,7 +231,7 @@ def test_pruning_keeps_what_an_edited_file_runs(folder, kgen, device):
 
 
 def test_render_removes_its_own_files_that_are_no_longer_wanted(folder, kgen):
-    texts = project.render(manifest.load().specs, Path("none"), patcher=True).texts
+    texts = project.render(manifest.load().specs, Path("none"), manifest.load().patcher).texts
     modules = (n for n in texts if n.startswith("model/") and n.count("/") == 1 and "__" not in n)
     hidden = next(name for name in modules if name.endswith(".py")).removesuffix(".py")
     old = ["model/old/deep/x.py", "model/OLD.md", "shared/old.py", f"{hidden}/__init__.py"]

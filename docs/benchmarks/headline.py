@@ -44,7 +44,7 @@ def kernel(family, sizes, rehearsal, **parameters):
 
 def build(name, rehearsal):
     """With random weights. One layer compiles all that the model needs."""
-    from kgen.models import building, config
+    from kgen.planner import building, config
 
     keys = json.loads((MODELS / f"{name}.json").read_text())
     with tempfile.TemporaryDirectory() as folder:

@@ -11,10 +11,10 @@ import time
 from pathlib import Path
 
 import torch
+import transformers
 from safetensors.torch import save_file
 
 import kgen
-from kgen.patcher.checkpoints.building import build
 
 CONFIG = json.loads(Path(__file__).with_name("models").joinpath("llama-8b.json").read_text())
 
@@ -43,7 +43,9 @@ FORMATS = {
 def write(folder, pack):
     """With a shard for each module, so that those of one shape can share their values."""
     homes, made = {}, {}
-    for name, like in build("llama", CONFIG, None, "meta").state_dict().items():
+    with torch.device("meta"):
+        empty = transformers.LlamaForCausalLM(transformers.LlamaConfig(**CONFIG))
+    for name, like in empty.state_dict().items():
         module = name.removesuffix(".weight")
         if module.endswith("_proj"):
             tensors = made[like.shape] = made.get(like.shape) or pack(*like.shape)

@@ -5,22 +5,27 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from kgen import patching
+from kgen import api
 from kgen.bench import measure
 from kgen.bench.results import COMPILED, TRANSFORMERS, Generation, ModelJob, ModelRow
 from kgen.kit.errors import KgenError
-from kgen.models import building
-from kgen.patcher.attending import CACHE_NAMES
-from kgen.patcher.generation import caches
-from kgen.patcher.generation.decoder import Decoder
-from kgen.patcher.generation.session import Session
-from kgen.patcher.guard import UnsupportedError
-from kgen.patcher.kernels import Kernels
-from kgen.patching.sources import JustInTime
+from kgen.patcher.decoder import Decoder
+from kgen.patcher.engine import Snapshot, store
+from kgen.patcher.engine.session import Session
+from kgen.patcher.errors import UnsupportedError
+from kgen.patcher.hf.context import Context
+from kgen.patcher.hf.generation import caches
+from kgen.patcher.hf.generation.binding import BoundModel
+from kgen.patcher.hf.guard import CACHE_NAMES
+from kgen.patcher.parts import table_of
+from kgen.planner import building
+from kgen.runtime import features
+from kgen.runtime.sources import JustInTime, project_root
 
 _TIMED_STEPS = 32
 _PREFILL_TOKENS = 2000
@@ -33,10 +38,7 @@ def measure_model(job: ModelJob) -> Iterator[ModelRow]:
     bytes_per_us = measure.limits().bytes_per_us
     torch.cuda.empty_cache()
     model = building.build(job.document, "cuda")
-    try:
-        decoder = Decoder(model, Kernels(JustInTime()))
-    except (UnsupportedError, AttributeError) as reason:
-        raise KgenError(f"generate would keep transformers' loop: {reason}") from None
+    snapshot = snapshot_of(model)
     model.generation_config.update(eos_token_id=None, pad_token_id=0)  # every row runs to the end
 
     # Without kernels a packed layer is unpacked for each call, which is no peer to time.
@@ -45,11 +47,11 @@ def measure_model(job: ModelJob) -> Iterator[ModelRow]:
     for batch in job.batches:
         prompt = torch.randint(1, model.lm_head.out_features, (batch, job.context), device="cuda")
         found, prefills = {}, {}
-        with patching.patch(model, strict=True):
+        with api.patch(model, strict=True):
             found["kgen"] = _generation(model, prompt, job.tokens, 5, _GREEDY)
             found["kgen, top-p"] = _generation(model, prompt, job.tokens, 5, _TOP_P)
             prefills["kgen"] = _prefill_us(model)
-            step, step_bytes = open_step(decoder, model, prompt)
+            step, step_bytes = open_step(snapshot, prompt)
         if TRANSFORMERS not in without:
             found[TRANSFORMERS] = _generation(model, prompt, job.tokens, 1, _GREEDY)
             prefills[TRANSFORMERS] = _prefill_us(model)
@@ -61,35 +63,40 @@ def measure_model(job: ModelJob) -> Iterator[ModelRow]:
         yield ModelRow(batch, step_us, step_bytes / bytes_per_us, found, prefills)
 
 
-def open_step(
-    decoder: Decoder, model: Any, prompt: torch.Tensor
-) -> tuple[Callable[[], float], int]:
+def snapshot_of(model: Any) -> Snapshot:
+    context = Context(JustInTime(), table_of(features.everything(project_root(Path.cwd()))))
+    try:
+        if not isinstance(context.part_of(model), Decoder):
+            raise UnsupportedError(f"no architecture describes {type(model).__name__}")
+        if isinstance(found := BoundModel(model, context).inspect(model), str):
+            raise UnsupportedError(found)
+    except UnsupportedError as reason:
+        raise KgenError(f"generate would keep transformers' loop: {reason}") from None
+    return found
+
+
+def open_step(model: Snapshot, prompt: torch.Tensor) -> tuple[Callable[[], float], int]:
     """A clock of the steps just after this prompt, and the bytes that one must read."""
-    (batch, length), seen = prompt.shape, decoder.inspect(model)
-    if isinstance(seen, str):
-        raise KgenError(f"generate would keep transformers' loop: {seen}")
-    outputs = model(prompt, logits_to_keep=1, use_cache=True)
+    (batch, length), tokens, axes = prompt.shape, prompt[:, -1], model.decoder.position_axes
+    outputs = model.module(prompt, logits_to_keep=1, use_cache=True)
     cache = next(outputs[name] for name in CACHE_NAMES if name in outputs)
-    capacity, tokens = caches.rounded(length + 2 * _TIMED_STEPS), prompt[:, -1]
-    session = Session(decoder, seen, batch, capacity, key=None)
-    axes = decoder.architecture.position_axes
+    session = Session(model, batch, store.rounded(length + 2 * _TIMED_STEPS), key=None)
     positions = prompt.new_full((axes, batch, 1) if axes > 1 else (batch, 1), length)
-    windows = [each.window or length for each in seen.attentions]
-    held = zip(cache.layers, windows, strict=True)
-    read = sum(2 * layer.keys[:, :, -window:].nbytes for layer, window in held)
-    embedding = decoder.backbone(model).embed_tokens.weight  # of which a step reads a few rows
-    read += sum(weight.nbytes for weight in seen.weights) - embedding.nbytes
+    cached = sum(m.cached_per_token * min(s.window or length, length) for m, _, s in model.mixers)
+    embedding = model.backbone.embed_tokens.weight  # of which a step reads a few rows
+    read = sum(weight.nbytes for weight in model.weights) - embedding.nbytes
+    read += batch * cached * model.like.itemsize
 
     def clock() -> float:
-        session.load(cache, None, positions)
+        caches.load(session, model, cache, None, positions)
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         for index in range(-2, _TIMED_STEPS):  # the first two compile and capture
             if index == 0:
                 start.record()
-            session.step(seen, tokens, _TIMED_STEPS - index, Counter())
+            session.step(model, tokens, _TIMED_STEPS - index, Counter())
         end.record()
         end.synchronize()
-        session.unload(cache, length, keep=True)
+        caches.unload(session, model, cache, length, keep=True)
         return float(start.elapsed_time(end)) * 1e3 / _TIMED_STEPS
 
     return clock, read

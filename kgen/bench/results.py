@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kgen.models.config import Document
+from kgen.planner.config import Document
 from kgen.runtime.worker import InWorker
 from kgen.workspace.project import Kernel
 

@@ -10,7 +10,7 @@ from kgen.bench.results import OURS, Job, Limits, ModelJob, Result, perform
 from kgen.cli import bench_model, common
 from kgen.kit import files
 from kgen.kit.errors import KgenError, quote
-from kgen.models import config
+from kgen.planner import config
 from kgen.runtime import gpu as gpus
 from kgen.runtime.worker import Worker, WorkerDiedError
 from kgen.workspace import project

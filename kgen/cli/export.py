@@ -8,7 +8,7 @@ import click
 from kgen.cli import common
 from kgen.kit import files
 from kgen.kit.errors import KgenError
-from kgen.models.flashinfer_bench import flashinfer_solution
+from kgen.planner.flashinfer_bench import flashinfer_solution
 from kgen.workspace import project
 
 

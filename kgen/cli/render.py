@@ -46,12 +46,12 @@ def render(context: click.Context, manifest_path: Path | None, check: bool, prun
     folder = Path(common.shown(settings.out))
     if check:
         rendered = project.render(settings.specs, settings.tunings, settings.patcher)
-        _check(folder, rendered, settings.patcher)
+        _check(folder, rendered, bool(settings.patcher))
     else:
         rendered, written = project.update(
             settings.specs, folder, settings.tunings, common.warn, settings.patcher
         )
-        _report(folder, rendered, written, prune, settings.patcher)
+        _report(folder, rendered, written, prune, bool(settings.patcher))
 
 
 def _check(folder: Path, rendered: Rendered, patcher: bool) -> None:

@@ -38,7 +38,7 @@ def tune(
     render_all([kernel.spec for kernel in kernels], tunings.read(settings.tunings))
     paths = [kernel.path for kernel in kernels]
     if any(project.shares_files(settings, kernel) for kernel in kernels):
-        texts = project.render(settings.specs, settings.tunings, patcher=True).texts
+        texts = project.render(settings.specs, settings.tunings, settings.patcher).texts
         paths += [settings.out / name for name in texts]
     for path in paths:
         output.check_ours(path)

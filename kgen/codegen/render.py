@@ -14,6 +14,7 @@ from kgen.kit import fields
 from kgen.kit.dtypes import DType
 from kgen.kit.errors import users_code
 from kgen.specs import header
+from kgen.specs.manifest import Patcher
 from kgen.specs.spec import Spec
 
 
@@ -25,13 +26,13 @@ class Rendered:
     warnings: list[str] = field(default_factory=list)  # of tunings that no longer apply as stored
 
 
-def render_all(specs: Iterable[Spec], project: Tunings, patcher: bool = False) -> Rendered:
+def render_all(specs: Iterable[Spec], project: Tunings, patcher: Patcher | None = None) -> Rendered:
     rendered, index, warnings = Rendered({}, []), matching.Index(project), []
     specs = list(specs)
     for spec in specs:
         with users_code(spec.family.folder):
             chooser = tiles.Chooser(spec, index)
-            rendered.texts[spec.file_name] = render(spec, chooser.tables, shares=patcher)
+            rendered.texts[spec.file_name] = render(spec, chooser.tables, shares=bool(patcher))
         if tiles.is_stale(chooser.tables):
             rendered.stale.append(spec.name)
         if tiles.is_untuned(chooser.tables):
@@ -44,7 +45,7 @@ def render_all(specs: Iterable[Spec], project: Tunings, patcher: bool = False) -
     rendered.warnings.extend(dict.fromkeys(warnings))
     if patcher:
         rendered.texts.update(sharing.share(specs, rendered.texts))
-        rendered.texts.update(vendoring.texts(specs))
+        rendered.texts.update(vendoring.texts(specs, patcher, rendered.texts))
     return rendered
 
 

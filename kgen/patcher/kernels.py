@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Protocol
@@ -10,9 +10,10 @@ from typing import Any, Protocol
 import torch
 
 from . import tracing
-from .guard import UnsupportedError
+from .errors import UnsupportedError
 
-Launch = Callable[..., torch.Tensor]  # runs the kernel that has a role, which is its first argument
+Entry = dict[str, Any]  # as in a manifest, but for its dtype
+Launch = Callable[..., Any]  # runs a kernel, whose request is its first argument
 # A vendored file may set these as it likes, since it then still computes what was asked for.
 FREE_PARAMETERS = ("coerce", "batch_invariant")
 _serial = itertools.count()
@@ -32,7 +33,7 @@ class Source(Protocol):
 
 
 def request(family: str, **parameters: Any) -> str:
-    """What a module needs whatever its dtypes. As text, it stays a constant in torch.compile."""
+    """An entry as text, which stays a constant in torch.compile."""
     return json.dumps({"family": family, **parameters})
 
 
@@ -42,7 +43,6 @@ class Kernels:
     def __init__(self, source: Source) -> None:
         self._source, self._handle = source, tracing.handle_of(self)
         self._slots: dict[tuple[Any, ...], str] = {}
-        self.mismatches: dict[Hashable, str | None] = {}  # what probes found, by the kind of part
 
     def get(self, wanted: str, **dtypes: torch.dtype) -> Found | str:
         """The kernel, or why there is none."""
@@ -51,8 +51,7 @@ class Kernels:
         return found
 
     def require(self, wanted: str, **dtypes: torch.dtype) -> Found:
-        found = self.get(wanted, **dtypes)
-        if isinstance(found, str):
+        if isinstance(found := self.get(wanted, **dtypes), str):
             raise UnsupportedError(found)
         return found
 
@@ -72,44 +71,33 @@ class Kernels:
 
 
 class KernelSet:
-    """Kernels that work together in one dtype, by their roles."""
+    """Kernels that work together in one dtype."""
 
-    def __init__(self, kernels: Kernels, entries: Mapping[str, Any], dtype: torch.dtype) -> None:
-        self._kernels, self._entries, self.dtype = kernels, entries, dtype
-        self._requests = tuple((role, request(**entry)) for role, entry in entries.items())
-        self._usual = {role: kernels.require(each, dtype=dtype) for role, each in self._requests}
-        self.names = _names(self._usual)
-
-    def names_in(self, dtype: torch.dtype) -> str:
-        found = self.found(dtype)
-        return "" if isinstance(found, str) else _names(found)
-
-    def joined(self, entries: Mapping[str, Any]) -> "KernelSet":
-        return KernelSet(self._kernels, {**self._entries, **entries}, self.dtype)
+    def __init__(self, kernels: Kernels, served: Mapping[str, str], dtype: torch.dtype) -> None:
+        """`served` has, for each request of a part, that of the kernel which serves it."""
+        self._kernels, self._served, self.dtype = kernels, tuple(served.items()), dtype
+        self._usual = {key: kernels.require(each, dtype=dtype) for key, each in self._served}
+        self.names = names_of(self._usual)
 
     def found(self, dtype: torch.dtype) -> dict[str, Found] | str:
         """All of them, or why one is missing."""
         if dtype == self.dtype:
             return self._usual
         found = {}
-        for role, wanted in self._requests:
-            kernel = self._kernels.get(wanted, dtype=dtype)
-            if isinstance(kernel, str):
+        for key, wanted in self._served:
+            if isinstance(kernel := self._kernels.get(wanted, dtype=dtype), str):
                 return kernel
-            found[role] = kernel
+            found[key] = kernel
         return found
 
-    def launcher(self, dtype: torch.dtype, count: Callable[[str], None]) -> Launch | str:
-        found = self.found(dtype)
-        if isinstance(found, str):
-            return found
 
-        def launch(role: str, /, *arguments: Any, **keywords: Any) -> Any:
-            count(found[role].name)
-            return found[role].run(*arguments, **keywords)
+def launcher(found: Mapping[str, Found], count: Callable[[str], None]) -> Launch:
+    def launch(wanted: str, /, *arguments: Any, **keywords: Any) -> Any:
+        count(found[wanted].name)
+        return found[wanted].run(*arguments, **keywords)
 
-        return launch
+    return launch
 
 
-def _names(kernels: Mapping[str, Found]) -> str:
-    return ", ".join(dict.fromkeys([found.name for found in kernels.values()]))
+def names_of(found: Mapping[str, Found]) -> str:
+    return ", ".join(dict.fromkeys([kernel.name for kernel in found.values()]))

@@ -59,7 +59,9 @@ def load_source(
 
 def load_once(source: str, file_name: str) -> ModuleType:
     """The one module for this text and its shared files'. Operators are named as on an import."""
-    shared = map(files.read_text, assembly.shared_files(source, Path(file_name)))
+    # Triton may read a shared file again much later, so a module serves only its own folder.
+    paths = assembly.shared_files(source, Path(file_name))
+    shared = (f"{path}{files.read_text(path)}" for path in paths)
     name = f"kgen_{content_hash(source + ''.join(shared))}"
     with _loading:
         _mend_if_interpreting()

@@ -91,6 +91,11 @@ def read(path: Path, root: Path | None = None) -> Spec:
         return spec.parse(entry, root=root)
 
 
+def family_of(text: str) -> str:
+    """Its name, for which no project's code has to run."""
+    return fields.normalize(_entry(text).get("family"))
+
+
 def format_of(text: str) -> int:
     return int(_entry(text)["format"])
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from kgen.kit import files
-from kgen.kit.errors import KgenError, quote, within
-from kgen.kit.fields import normalize_keys, parse_flag
-from kgen.specs import spec
+from kgen.kit.errors import KgenError, quote, unknown, within
+from kgen.kit.fields import normalize, normalize_keys, parse_flag
+from kgen.specs import architectures, spec
 from kgen.specs.spec import Spec
 
 FORMAT = 1
@@ -22,6 +22,15 @@ MAX_BYTES = 4 * 2**20
 DEFAULT_OUT = "generated"
 DEFAULT_TUNINGS = "kgen.tunings.json"
 PATCHER_PACKAGE = "model"
+_KEYS = ("format", "out", "tunings", "targets", "patcher", "architectures", "kernel")
+
+
+@dataclass(frozen=True)
+class Patcher:
+    """The package that swaps a folder's kernels into a model."""
+
+    architectures: tuple[Path, ...]
+    is_whole: bool = False  # it has every feature, and not only those that the kernels need
 
 
 @dataclass(frozen=True)
@@ -31,7 +40,7 @@ class Manifest:
     tunings: Path
     targets: tuple[str, ...] = spec.DEFAULT_TARGETS
     specs: tuple[Spec, ...] = ()
-    patcher: bool = False  # render the package that swaps the kernels into a model
+    patcher: Patcher | None = None
 
     @property
     def root(self) -> Path:
@@ -58,7 +67,7 @@ def load(path: Path | None = None) -> Manifest:
     with within(path):
         table = normalize_keys(_kgen_table(text, path))
         files.check_format(table.get("format", FORMAT), FORMAT)
-        normalize_keys(table, ["format", "out", "tunings", "targets", "patcher", "kernel"])
+        normalize_keys(table, _KEYS)
         with within("targets"):
             gpus = spec.parse_targets(table.get("targets", spec.DEFAULT_TARGETS))
         targets = tuple(gpu.name for gpu in gpus)
@@ -73,7 +82,7 @@ def load(path: Path | None = None) -> Manifest:
             tunings=path.parent / _path(table, "tunings", DEFAULT_TUNINGS),
             targets=targets,
             specs=specs,
-            patcher=patcher,
+            patcher=_patcher(table.get("architectures"), path.parent) if patcher else None,
         )
 
 
@@ -103,6 +112,17 @@ def _kgen_table(text: str, path: Path) -> object:
     if path.name == "pyproject.toml":
         raise KgenError("has no [tool.kgen] table")
     return document
+
+
+def _patcher(names: object, root: Path) -> Patcher:
+    known = architectures.paths(root)
+    if names is None:
+        return Patcher(tuple(known.values()), is_whole=True)
+    wanted = {normalize(name): name for name in (names if isinstance(names, list) else [names])}
+    spelled = {normalize(name): path for name, path in known.items()}
+    for name in wanted.keys() - spelled.keys():
+        raise unknown("architecture", wanted[name], known)
+    return Patcher(tuple(path for name, path in spelled.items() if name in wanted))
 
 
 def _path(table: dict[str, Any], key: str, default: str) -> str:

@@ -78,7 +78,9 @@ def tune(
         # Under the lock, or this could overwrite what a later tuner has just rendered.
         with tunings.locked(store):
             if manifest and project.shares_files(manifest, kernel):
-                rendered, _ = project.update(manifest.specs, manifest.out, store, notify, True)
+                rendered, _ = project.update(
+                    manifest.specs, manifest.out, store, notify, manifest.patcher
+                )
                 output.clear_subfolders(manifest.out, rendered.texts, notify)
             else:
                 text = render.render(spec, tiles.choose(spec, tunings.read(store)))

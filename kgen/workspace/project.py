@@ -11,7 +11,7 @@ from kgen.codegen.render import Rendered, render_all
 from kgen.kit import files
 from kgen.kit.errors import KgenError, unknown
 from kgen.specs import header
-from kgen.specs.manifest import FILE_NAME, Manifest, load
+from kgen.specs.manifest import FILE_NAME, Manifest, Patcher, load
 from kgen.specs.spec import Spec
 from kgen.workspace import assembly, output
 
@@ -22,7 +22,7 @@ class Kernel:
     path: Path
 
 
-def render(specs: Sequence[Spec], store: Path, patcher: bool = False) -> Rendered:
+def render(specs: Sequence[Spec], store: Path, patcher: Patcher | None = None) -> Rendered:
     """With the tunings in `store`. Only a project can tell which of their families exist."""
     stored = tunings.read(store)
     rendered = render_all(specs, stored, patcher)
@@ -38,7 +38,7 @@ def update(
     folder: Path,
     store: Path,
     notify: output.Notify = output.silently,
-    patcher: bool = False,
+    patcher: Patcher | None = None,
 ) -> tuple[Rendered, list[Path]]:
     """Render into the folder with the tunings in `store`. Also returns the files that changed."""
     written: dict[Path, None] = {}
@@ -58,7 +58,7 @@ def shares_files(manifest: Manifest, kernel: Kernel) -> bool:
     is_in_place = os.path.realpath(kernel.path) == os.path.realpath(
         manifest.out / kernel.spec.file_name
     )
-    return manifest.patcher and is_in_place and kernel.spec in manifest.specs
+    return bool(manifest.patcher) and is_in_place and kernel.spec in manifest.specs
 
 
 def require_manifest(manifest: Manifest) -> None:

@@ -44,10 +44,14 @@ def require_no_manifest(folder: Path) -> None:
 
 
 def write_manifest(
-    folder: Path, entries: Sequence[Entry], targets: Sequence[str] = (), patcher: bool = False
+    folder: Path,
+    entries: Sequence[Entry],
+    targets: Sequence[str] = (),
+    architectures: Sequence[str] | None = None,
 ) -> Path:
+    """With `architectures`, even none, it is a model's and asks for the patcher."""
     path = folder / manifest.FILE_NAME
-    files.write_new(path, _manifest_text(entries, targets, patcher))
+    files.write_new(path, _manifest_text(entries, targets, architectures))
     return path
 
 
@@ -79,11 +83,13 @@ def write_family(name: str, settings: Manifest) -> list[Path]:
     return list(texts)
 
 
-def _manifest_text(entries: Sequence[Entry], targets: Sequence[str], patcher: bool = False) -> str:
+def _manifest_text(
+    entries: Sequence[Entry], targets: Sequence[str], architectures: Sequence[str] | None = None
+) -> str:
     with within("--target"):
         gpus = [gpu.name for gpu in spec.parse_targets(",".join(targets or spec.DEFAULT_TARGETS))]
     head = templating.environment().get_template("starter/kgen.toml.jinja")
-    text = head.render(format=manifest.FORMAT, targets=gpus, patcher=patcher)
+    text = head.render(format=manifest.FORMAT, targets=gpus, architectures=architectures)
     return text + "".join(entry.as_toml() for entry in entries)
 
 

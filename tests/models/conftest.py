@@ -1,4 +1,6 @@
 import copy
+import importlib
+import sys
 from collections import Counter
 
 import pytest
@@ -49,6 +51,21 @@ MULTIMODAL = {
             },
         },
         "vision_config": TINY_VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 128},
+        "image_token_id": 90,
+        "vision_start_token_id": 91,
+        "vision_end_token_id": 92,
+    },
+    "qwen3_vl": {
+        "text_config": TINY
+        | {
+            "rope_parameters": {
+                "rope_type": "default",
+                "rope_theta": 100.0,
+                "mrope_section": [6, 5, 5],
+            },
+        },
+        "vision_config": TINY_VISION
+        | {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "deepstack_visual_indexes": [0]},
         "image_token_id": 90,
         "vision_start_token_id": 91,
         "vision_end_token_id": 92,
@@ -112,6 +129,15 @@ def launches(monkeypatch):
     monkeypatch.setattr(loader, "load_once", load_counted)
     monkeypatch.setattr("kgen.runtime.just_in_time._modules", {})
     return counts
+
+
+@pytest.fixture
+def vendored(tmp_path, monkeypatch):
+    """Imports the package `generated.model` of the folder that the command line runs in."""
+    monkeypatch.syspath_prepend(tmp_path)
+    yield lambda: importlib.import_module("generated.model")
+    for name in [name for name in sys.modules if name.partition(".")[0] == "generated"]:
+        del sys.modules[name]
 
 
 @pytest.fixture

@@ -3,19 +3,15 @@
 import torch
 
 import kgen
-from kgen.bench.generation import open_step
-from kgen.patcher.generation.decoder import Decoder
-from kgen.patcher.kernels import Kernels
-from kgen.patching.sources import JustInTime
+from kgen.bench.generation import open_step, snapshot_of
 
 
 @torch.no_grad()
 def test_a_steps_floor_counts_the_cache_and_all_weights_but_the_embedding(tiny_model, device):
     model = tiny_model()
     batch, tokens, layers, heads, head_dim = 3, 7, 2, 2, 32
-    decoder = Decoder(model, Kernels(JustInTime()))
     with kgen.patch(model, strict=True):
-        _, read = open_step(decoder, model, torch.ones(batch, tokens, device=device).long())
+        _, read = open_step(snapshot_of(model), torch.ones(batch, tokens, device=device).long())
 
     weights = sum(p.nbytes for name, p in model.named_parameters() if "embed" not in name)
     assert read == weights + 2 * layers * batch * heads * tokens * head_dim * torch.float32.itemsize

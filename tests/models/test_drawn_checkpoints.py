@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import kgen as library
-from kgen.models import config, kernels
 from kgen.patcher.quantized.modules import PackedLinear
+from kgen.planner import config
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.usefixtures("no_gradients")
@@ -114,7 +114,7 @@ def test_a_checkpoint_loads_right_or_is_refused_by_name(maker, originals, tmp_pa
                     read(str(folder))
 
         state(drawn.config)
-        from_config = config.load(str(folder))
+        from_config = config.read(str(folder))
         stored, expanded = dict(tensors), dict(tensors)
         for name in sorted(set(modules) - plain):
             pack = drawn.pack_second if name in second else drawn.pack
@@ -126,10 +126,14 @@ def test_a_checkpoint_loads_right_or_is_refused_by_name(maker, originals, tmp_pa
         model = library.load(folder, device="cpu", patched=False)
         twin = type(original).from_pretrained(None, config=original.config, state_dict=expanded)
         assert_same_weights(model, twin)
-        planned = config.load(str(folder))
-        assert kernels.entries(planned, 1) == kernels.entries(from_config, 1)
+        planned = config.read(str(folder))
         for path, module in model.named_modules():
             if type(module) in (PackedLinear, torch.nn.Linear):
-                assert planned.scheme.packing_of(path) == getattr(module, "packing", None), path
+                # Only the tensors show that a quantizer passed over a vision tower.
+                is_text = "language" in path or kind != "mistral3" or path == "lm_head"
+                found = {
+                    each.scheme.packing_of(path) for each in [planned, from_config][: 1 + is_text]
+                }
+                assert found == {getattr(module, "packing", None)}, path
 
     check()

@@ -6,21 +6,18 @@ from pathlib import Path
 
 import pytest
 import torch
+from architectures import SPARSE
 from support import assert_refused
 
 import kgen as library
-from kgen.models import config
-from kgen.patcher import anatomy
-from kgen.patcher.architectures import ARCHITECTURES
 from kgen.patcher.quantized import layout
 from kgen.patcher.quantized.experts import PackedExperts
 from kgen.patcher.quantized.modules import PackedWeight
 from kgen.patcher.quantized.packing import Packing
+from kgen.specs import manifest
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.usefixtures("no_gradients")
-
-SPARSE = [name for name, architecture in ARCHITECTURES.items() if architecture.experts]
 
 
 def forward(model, **options):
@@ -50,7 +47,8 @@ def test_the_manifest_from_init_is_just_what_patch_needs(
     model = tiny_model(model_type, **options)
     expected = forward(model).logits
     model.config.save_pretrained("model")
-    assert kgen("init", "--model", "model").exit_code == kgen("render").exit_code == 0
+    assert kgen("init", "--model", "model", "--fallbacks").exit_code == 0
+    assert kgen("render").exit_code == 0
 
     patch = library.patch(model, "generated")
     assert list(patch.left) == ["model.embed_tokens"]
@@ -67,15 +65,16 @@ def test_the_manifest_from_init_is_just_what_patch_needs(
 
 
 @pytest.mark.parametrize("model_type", SPARSE)
-def test_missing_keys_give_the_experts_that_transformers_builds(model_type, tmp_path):
+def test_missing_keys_give_the_experts_that_transformers_builds(model_type, kgen):
     with torch.device("meta"):
         theirs = transformers.AutoConfig.for_model(model_type, num_hidden_layers=1)
         mlp = transformers.AutoModel.from_config(theirs).layers[0].mlp
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
-    ((width, ours),) = config.load(str(tmp_path)).mlps
-    assert (ours.count, ours.hidden, ours.intermediate) == mlp.experts.down_proj.shape
+    Path("config.json").write_text(json.dumps({"model_type": model_type, "num_hidden_layers": 1}))
+    kgen("init", "--model", ".")
+    (ours,) = (spec.parameters for spec in manifest.load().specs if spec.family.name == "moe")
+    assert (ours.experts, ours.hidden_size, ours.intermediate_size) == mlp.experts.down_proj.shape
     assert (ours.top_k, ours.renormalize) == (mlp.gate.top_k, model_type == "mixtral")
-    assert width == (mlp.shared_expert.down_proj.in_features if ours.shared else 0)
+    assert ours.shared_expert == hasattr(mlp, "shared_expert")
 
 
 @pytest.mark.parametrize(
@@ -136,7 +135,6 @@ def test_what_the_kernels_lack_takes_the_original_path(model_type, change, reaso
 def test_experts_with_another_activation_are_left(tiny_model):
     model = tiny_model("mixtral", hidden_act="gelu", num_hidden_layers=1)
     expected, patch = forward(model).logits, library.patch(model)
-    assert anatomy.activation_of(model.model.layers[0].mlp.experts.act_fn) == "gelu"
     assert "activation" in patch.left["model.layers.0.mlp"]
     assert_close(forward(model).logits, expected)
 

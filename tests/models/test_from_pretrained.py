@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import kgen as library
-from kgen.models import config
 from kgen.patcher.quantized.modules import PackedLinear
+from kgen.planner import building, config
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.usefixtures("no_gradients")
@@ -53,7 +53,7 @@ def test_an_adapter_is_loaded_from_beside_the_weights_or_with_its_base(place, wr
     add_lora(base, tmp_path / place)
     got = logits(ours(tmp_path / place))
     assert torch.equal(got, logits(theirs(tmp_path / place))) and not torch.equal(got, without)
-    assert config.load(str(tmp_path / place)) == config.load(str(base))
+    assert config.read(str(tmp_path / place)).raw == config.read(str(base)).raw
 
 
 def test_a_lora_runs_on_packed_weights_and_is_saved(write, tmp_path, launches):
@@ -98,7 +98,7 @@ def test_an_adapter_is_never_left_out_in_whole_or_in_part(write, monkeypatch):
     path.rename(path.with_suffix(".bin"))
     with pytest.raises(library.KgenError, match="no pickle"):
         ours(folder)
-    monkeypatch.setattr("kgen.patcher.checkpoints.adapter.is_peft_available", lambda: False)
+    monkeypatch.setattr("kgen.patcher.hf.checkpoints.adapter.is_peft_available", lambda: False)
     with pytest.raises(library.KgenError, match="needs peft"):
         ours(folder)
 
@@ -147,7 +147,7 @@ def test_mistral_with_layer_types_is_the_class_that_transformers_picks(write):
     _, folder = write("mistral", sliding_window=2)
     edit_config(folder, layer_types=["full_attention"])
     assert torch.equal(logits(ours(folder)), logits(theirs(folder)))
-    assert config.read(str(folder)).model_type == theirs(folder).config.model_type
+    assert type(building.build(config.read(str(folder)), "meta")) is type(theirs(folder))
 
 
 def test_only_a_head_for_another_task_or_a_retired_buffer_may_be_left_over(tmp_path):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import edit
 from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -303,7 +304,9 @@ with torch.no_grad():
 @pytest.mark.parametrize("folder", ["generated", None])
 def test_an_exported_program_loads_beside_the_generated_files(folder, model, x, kgen, device):
     model.config.save_pretrained("model")
-    kgen("init", "--model", "model")
+    kgen("init", "--model", "model", "--fallbacks")
+    if folder is None:  # the JIT's files are the standalone ones
+        edit(Path("kgen.toml"), "patcher = true", "")
     kgen("render")
     mlp = layer_of(model).mlp
     library.patch(mlp, folder, strict=True)

@@ -6,8 +6,6 @@ from pathlib import Path
 import pytest
 from support import assert_refused
 
-from kgen.models import config
-from kgen.patcher.architectures import ARCHITECTURES
 from kgen.specs import manifest
 
 LLAMA_8B = {
@@ -56,27 +54,44 @@ def test_a_manifest_is_never_overwritten_or_hidden(name, text, kgen, tmp_path):
 )
 def test_llama_8b(ranks, shapes, kgen):
     init(kgen, LLAMA_8B, "--tp", ranks)
-    assert names()[:2] == ["rmsnorm_h4096_bf16_llama", "fused_add_rmsnorm_h4096_bf16_llama_return"]
-    gemms = [kernel.parameters for kernel in manifest.load().specs[2:7]]
+    gemms = [kernel.parameters for kernel in manifest.load().specs if "gemm" in kernel.name]
     assert [(gemm.n, gemm.k) for gemm in gemms] == shapes
-    assert [gemm.epilogue for gemm in gemms] == ["none", "none", "silu_mul", "none", "none"]
+    add = "add" if ranks == 1 else "none"
+    assert [gemm.epilogue for gemm in gemms] == ["none", add, "silu_mul", add, "none"]
+    others = [name.split("_")[0] for name in names() if "gemm" not in name]
+    assert others == ["rope", "decode", "sampling"]
 
 
-@pytest.mark.parametrize("model_type", ARCHITECTURES)
-@pytest.mark.parametrize("given", [{}, {"hidden_size": 1024, "num_attention_heads": 32}])
-def test_missing_keys_mean_what_they_mean_to_transformers(model_type, given, tmp_path):
-    theirs = pytest.importorskip("transformers").AutoConfig.for_model(model_type, **given)
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, **given}))
-    ours = vars(config.load(str(tmp_path)).config)
-    assert ours.pop("dtype") == "float32"
-    unstated = {"head_dim": theirs.hidden_size // theirs.num_attention_heads}
-    assert ours == {key: getattr(theirs, key, None) or unstated.get(key, False) for key in ours}
+def test_kernels_for_single_modules_are_asked_for(kgen):
+    init(kgen, LLAMA_8B, "--fallbacks")
+    assert sorted(names()[8:]) == [
+        "fused_add_rmsnorm_h4096_bf16_llama_return",
+        "gemm_n128256_k4096_bf16",
+        "gemm_n28672_k4096_bf16_silu_mul",
+        "gemm_n4096_k14336_bf16",
+        "gemm_n4096_k4096_bf16",
+        "gemm_n6144_k4096_bf16",
+        "rmsnorm_h4096_bf16_llama",
+    ]
+
+
+def test_a_model_whose_layers_cannot_run_whole_gets_them_unasked(kgen):
+    result = init(kgen, LLAMA_8B | {"hidden_act": "relu"})
+    assert "generate's loop, since" in result.stdout and "act_fn is a ReLU" in result.stdout
+    assert "gemm_n28672_k4096_bf16" in names()
+
+
+def test_missing_keys_mean_what_they_mean_to_transformers(kgen):
+    theirs = pytest.importorskip("transformers").AutoConfig.for_model("gemma2", hidden_size=1024)
+    init(kgen, {"model_type": "gemma2", "hidden_size": 1024})
+    heads = f"h{theirs.num_attention_heads}_kv{theirs.num_key_value_heads}_d{theirs.head_dim}"
+    assert {f"sampling_v{theirs.vocab_size}_fp32", f"rope_{heads}_fp32"} < {*names()}
 
 
 def test_multimodal_gemma_3_gives_its_language_model(kgen):
     text = {"hidden_size": 2560, "intermediate_size": 10240}
     init(kgen, {"model_type": "gemma3", "torch_dtype": "bfloat16", "text_config": text})
-    assert names()[:2] == [f"rmsnorm_h{n}_bf16_eps1em06_weight_offset1" for n in (2560, 256)]
+    assert names()[0].startswith("gemm_n4096_k2560_bf16") and "weight_offset1" in names()[0]
 
 
 @pytest.mark.parametrize(
@@ -93,11 +108,13 @@ def test_multimodal_gemma_3_gives_its_language_model(kgen):
         ("{", '{"head_dim": null, "quantization_config": null,'),
     ],
 )
-def test_other_spellings_mean_the_same(old, new, tmp_path):
-    text = json.dumps(LLAMA_8B, indent=2)
-    (tmp_path / "plain.json").write_text(text)
-    (tmp_path / "saved.json").write_bytes(text.replace(old, new).encode())
-    assert config.load(str(tmp_path / "saved.json")) == config.load(str(tmp_path / "plain.json"))
+def test_other_spellings_mean_the_same(old, new, kgen):
+    text, found = json.dumps(LLAMA_8B | {"num_hidden_layers": 1}, indent=2), []
+    for each in (text, text.replace(old, new)):
+        assert init(kgen, each.encode()).exit_code == 0
+        found.append(Path("kgen.toml").read_text())
+        Path("kgen.toml").unlink()
+    assert found[0] == found[1]
 
 
 @pytest.mark.parametrize(
@@ -111,6 +128,7 @@ def test_other_spellings_mean_the_same(old, new, tmp_path):
         (LLAMA_8B | {"hidden_size": "wide"}, [], ["hidden_size", "wide"]),
         (LLAMA_8B | {"quantization_config": {"bits": 4}}, [], ["quant_method"]),
         (LLAMA_8B | {"compression_config": {"format": "int-quantized"}}, [], ["quant_method"]),
+        (LLAMA_8B | {"num_hidden_layers": 10**9}, [], ["num_hidden_layers"]),
         (b"{,}", [], ["not valid JSON"]),
         (b"[]", [], ["table"]),
     ],

@@ -6,12 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from architectures import DENSE, MULTIMODAL, PARTS
 from support import ROOT
 
 import kgen as library
-from kgen.patcher.architectures import ARCHITECTURES
-
-DENSE = [name for name, architecture in ARCHITECTURES.items() if architecture.experts is None]
 
 
 @torch.no_grad()
@@ -23,6 +21,10 @@ def assert_same_logits(got, expected):
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
 
 
+def kernel_files():
+    return {path.stem for path in Path("generated").glob("*.py")}
+
+
 def storage_bytes(tensors):
     return sum(
         {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values()
@@ -32,7 +34,7 @@ def storage_bytes(tensors):
 @pytest.mark.parametrize(
     ("model_type", "options"),
     [
-        *((name, {}) for name in DENSE if name != "qwen2_5_vl_text"),
+        *((name, {}) for name in DENSE),
         ("llama", {"attention_bias": True, "mlp_bias": True}),
         ("granite", {"residual_multiplier": 0.22}),
         ("phi3", {"partial_rotary_factor": 0.75}),
@@ -43,11 +45,21 @@ def test_the_manifest_from_init_is_just_what_patch_needs(model_type, options, ti
     expected = logits(model)
     model.config.save_pretrained("model")
     assert kgen("init", "--model", "model").exit_code == kgen("render").exit_code == 0
+    with library.patch(model, "generated") as patch:
+        assert patch.swapped.keys() == {"generate", "model.layers.0", "model.layers.1"}
+        assert patch.left.keys() == {"model.embed_tokens", "model.norm", "lm_head"}
+        assert {*patch.swapped["generate"].split(", ")} == kernel_files()
 
+    Path("kgen.toml").unlink()
+    assert kgen("init", "--model", "model", "--fallbacks").exit_code == 0
+    assert kgen("render").exit_code == 0
     patch = library.patch(model, "generated")
     assert list(patch.left) == ["model.embed_tokens"]
     assert_same_logits(logits(model), expected)
-    assert patch.calls.total() == 2 * (5 + 2 * bool(ARCHITECTURES[model_type].norms.after_mlp)) + 2
+    has_norms_after = any(
+        getattr(p, "ffn_branch", None) and p.ffn_branch.after for p in PARTS[model_type]
+    )
+    assert patch.calls.total() == 2 * (5 + 2 * has_norms_after) + 2
     assert not patch.fallbacks
 
     # With a hook, a layer goes module by module.
@@ -55,10 +67,10 @@ def test_the_manifest_from_init_is_just_what_patch_needs(model_type, options, ti
         layer.mlp.down_proj.register_forward_hook(lambda *_: None)
     assert_same_logits(logits(model), expected)
     used = {*patch.calls, *patch.swapped["generate"].split(", ")}
-    assert used == {path.stem for path in Path("generated").glob("*.py")}
+    assert used == kernel_files()
 
 
-@pytest.mark.parametrize("model_type", ["gemma3", "mistral3", "qwen2_5_vl"])
+@pytest.mark.parametrize("model_type", MULTIMODAL)
 def test_init_covers_a_multimodal_models_language_model(model_type, tiny_multimodal, kgen):
     model = tiny_multimodal(model_type)
     model.config.save_pretrained("model")
@@ -66,9 +78,7 @@ def test_init_covers_a_multimodal_models_language_model(model_type, tiny_multimo
     kgen("render")
     patch = library.patch(model, "generated")
     assert "generate" in patch.swapped, patch.left
-    assert [name for name in patch.left if "language" in name] == [
-        "model.language_model.embed_tokens"
-    ]
+    assert not [name for name in patch.left if "language_model.layers" in name]
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,11 @@ import shutil
 
 import pytest
 import torch
+from architectures import CAUSAL, SPARSE
 
 import kgen as library
-from kgen.patcher.architectures import ARCHITECTURES
-from kgen.patcher.checkpoints import formats, quant_methods
-from kgen.patcher.checkpoints.errors import CheckpointError
+from kgen.patcher.hf.checkpoints import formats, quant_methods
+from kgen.patcher.hf.checkpoints.errors import CheckpointError
 from kgen.patcher.quantized import layout
 from kgen.patcher.quantized.modules import PackedLinear, PackedWeight
 from kgen.patcher.quantized.packing import Packing
@@ -106,7 +106,7 @@ def test_the_kernels_give_the_logits_and_tokens_of_the_twin(name, model_type, wr
     torch.testing.assert_close(got.logits, expected.logits, rtol=1e-2, atol=1e-2)
     assert torch.equal(got.sequences, expected.sequences)
     assert launches["quantized_gemm"] and launches["decode_attention"]
-    assert bool(launches["moe"]) == bool(ARCHITECTURES[model_type].experts)
+    assert bool(launches["moe"]) == (model_type in SPARSE)
 
 
 def test_fp8_blocks_are_those_of_transformers_loader(write, device):
@@ -191,7 +191,7 @@ def test_a_plain_model_in_shards_is_patched_and_saves(model_type, tiny_model, tm
     assert library.load(tmp_path / "b", dtype=torch.bfloat16, patched=False).dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize("model_type", [n for n in ARCHITECTURES if n != "qwen2_5_vl_text"])
+@pytest.mark.parametrize("model_type", CAUSAL)
 def test_each_architecture_loads_as_in_transformers(model_type, tiny_model, tmp_path):
     tiny_model(model_type, torch.bfloat16).save_pretrained(tmp_path)
     assert_equals_its_twin(library.load(tmp_path, patched=False), tmp_path)

@@ -9,9 +9,9 @@ import torch
 from support import assert_refused
 
 import kgen as library
-from kgen.models import random_packing
 from kgen.patcher.quantized.experts import PackedExperts
 from kgen.patcher.quantized.packing import Packing
+from kgen.planner import random_packing
 
 pytest.importorskip("transformers")
 pytestmark = pytest.mark.usefixtures("no_gradients")

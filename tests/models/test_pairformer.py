@@ -13,7 +13,7 @@ from support import assert_refused, import_peer, randomized_weights
 from torch import nn
 
 import kgen as library
-from kgen.patcher.pairformer import probing
+from kgen.patcher.proteins import probing
 
 os.environ["LAYERNORM_TYPE"] = "torch"  # Protenix's other norm is a CUDA extension
 DIM, N = 32, 5

@@ -4,16 +4,14 @@ import copy
 import importlib.util
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
+from architectures import CAUSAL, context
 
 import kgen as library
-from kgen.patcher import anatomy, guard, probes
-from kgen.patcher.architectures import ARCHITECTURES
-from kgen.patcher.kernels import Kernels
-from kgen.patcher.probes import comparison
+from kgen.patcher import probes
+from kgen.patcher.layer import Layer
 
 transformers = pytest.importorskip("transformers")
 
@@ -144,21 +142,20 @@ def test_no_global_hook_sees_the_probe_of_a_pair_module(device):
         assert library.patch(module.to(device)).swapped and not seen
 
 
-@pytest.mark.parametrize("model_type", sorted(ARCHITECTURES.keys() - {"qwen2_5_vl_text"}))
+@pytest.mark.parametrize("model_type", CAUSAL)
 def test_a_layer_of_full_size_passes_without_its_weights(model_type):
-    config = transformers.AutoConfig.for_model(model_type)
+    config, checker = transformers.AutoConfig.for_model(model_type), context()
+    config.head_dim = getattr(config, "head_dim", None) or 128
     with torch.device("meta"):
         layer = transformers.AutoModel.from_config(config).layers[-1]
-    architecture, kernels = ARCHITECTURES[model_type], Kernels(source=None)
-    with mock.patch.object(guard, "require_plain"):  # which would refuse the meta device
-        sizes = anatomy.measure(anatomy.find(layer, architecture, ()), architecture)
-    probes.require_layer(layer, kernels, sizes)
-    assert set(kernels.mismatches.values()) == {None}
+    (binder := checker.binder(layer)).bind(Layer)
+    checker.watch(layer, binder.binding)
+    assert len(checker._mismatches) >= 5 and set(checker._mismatches.values()) == {None}
 
 
 def test_more_layers_take_no_more_probes(tiny_model, monkeypatch):
-    runs, run = [], comparison._mismatch
-    monkeypatch.setattr(comparison, "_mismatch", lambda probe: runs.append(probe) or run(probe))
+    runs, run = [], probes.mismatch
+    monkeypatch.setattr(probes, "mismatch", lambda probe: runs.append(probe) or run(probe))
     library.patch(tiny_model(**SMALL))
     count = len(runs)
     library.patch(tiny_model(**SMALL | {"num_hidden_layers": 6}))

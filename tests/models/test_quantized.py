@@ -10,10 +10,10 @@ import torch
 from support import assert_refused
 
 import kgen as library
-from kgen.models import building, config, random_packing
-from kgen.patcher import block, guard
+from kgen.patcher.linear import packed
 from kgen.patcher.quantized.modules import PackedLinear
 from kgen.patcher.quantized.packing import Packing
+from kgen.planner import building, config, random_packing
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.usefixtures("no_gradients")
@@ -111,8 +111,8 @@ def test_generate_gives_the_logits_of_the_dequantized_twin(options, launches, tw
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma2"])
 def test_many_rows_reach_the_down_projection_in_fp8(model_type, twins, monkeypatch):
-    monkeypatch.setattr(block, "_FEWEST_FP8_ROWS", 4)
-    monkeypatch.setattr(guard, "has_fp8_cores", lambda x: True)
+    monkeypatch.setattr(packed, "_FEWEST_FP8_ROWS", 4)
+    monkeypatch.setattr(packed, "_has_fp8_cores", lambda x: True)
     model, twin = twins(but_the_head(BLOCKS), model_type, num_key_value_heads=4)
     patch = library.patch(model, strict=True)
     assert_close(logits(model, 3), logits(twin, 3))
@@ -195,7 +195,7 @@ def test_the_manifest_from_init_is_just_what_patch_needs(
     model_type, quantization, options, tiny_model, kgen, device
 ):
     write_config(tiny_model(model_type, torch.float16, **SIZES | options), quantization)
-    assert kgen("init", "--model", ".").exit_code == kgen("render").exit_code == 0
+    assert kgen("init", "--model", ".", "--fallbacks").exit_code == kgen("render").exit_code == 0
     model = building.build(config.read("."), device)
     expected, patch = logits(model), library.patch(model, "generated")
     assert_close(logits(model), expected)
@@ -256,9 +256,9 @@ def test_init_writes_the_kernels_of_a_loaded_checkpoint(
     assert_close(generated(model), generated(type(plain).from_pretrained(twin).to(device)))
 
 
-def assert_init_serves(folder, kgen):
+def assert_init_serves(folder, kgen, *options):
     """Every module that the JIT serves, but for an adapter's own small matrices."""
-    assert kgen("init", "--model", folder).exit_code == kgen("render").exit_code == 0
+    assert kgen("init", "--model", folder, *options).exit_code == kgen("render").exit_code == 0
     patches = [library.patch(library.load(folder, patched=False), k) for k in ("generated", None)]
     got, expected = ({name for name in p.swapped if "lora_" not in name} for p in patches)
     assert got == expected, patches[0].left
@@ -279,7 +279,7 @@ def test_init_sees_in_the_tensors_what_the_config_does_not_say(tiny_model, tmp_p
 
     plain = tiny_model("llama", torch.float16, **SIZES).cpu()
     folder, _ = checkpoints.write(plain, tmp_path, keys, in_turns, chosen)
-    assert "generate" in assert_init_serves(folder, kgen)
+    assert "generate" in assert_init_serves(folder, kgen, "--fallbacks")
 
 
 def test_init_serves_the_projections_under_an_adapter(tiny_model, tmp_path, kgen):

@@ -7,12 +7,10 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from architectures import context
 
 import kgen as library
-from kgen.patcher.architectures import ARCHITECTURES
-from kgen.patcher.block import Block
-from kgen.patcher.kernels import Kernels
-from kgen.patching.sources import JustInTime
+from kgen.patcher.hf.generation.binding import BoundModel
 
 transformers = pytest.importorskip("transformers")
 
@@ -194,12 +192,11 @@ def test_generate_obeys_is_causal(first, tiny_model, device):
 @pytest.mark.parametrize(("name", "value"), [("num_key_value_groups", 1), ("sliding_window", 2)])
 def test_the_loop_declines_an_attention_that_left_its_config(name, value, tiny_model, no_gradients):
     model = tiny_model("qwen3", **SMALL)
-    layer, like = model.model.layers[0], model.model.norm.weight
     model.config._attn_implementation = "flash_attention_2"
-    block = Block(layer, ARCHITECTURES["qwen3"], Kernels(JustInTime()))
-    assert not isinstance(block.inspect(layer, like), str)
-    setattr(layer.self_attn, name, value)
-    assert block.inspect(layer, like) == f"{name} was changed"
+    bound = BoundModel(model, context())
+    assert not isinstance(bound.inspect(model), str)
+    setattr(model.model.layers[0].self_attn, name, value)
+    assert bound.inspect(model) == f"{name} was changed"
 
 
 def test_a_compiled_module_notices_too(tiny_model, monkeypatch, device, no_gradients):

@@ -80,7 +80,7 @@ def test_generate_runs_on_transformers_shards(tiny_model, kgen, tmp_path, monkey
 UNEVEN = """
 import datetime, os, torch, torch.distributed as dist, transformers, kgen
 from transformers.distributed import DistributedConfig
-from kgen.patcher.generation import session, store
+from kgen.patcher.engine import session, store
 
 rank, patience = int(os.environ["RANK"]), datetime.timedelta(seconds=120)
 files = dist.FileStore("store", 2)

@@ -269,7 +269,7 @@ def test_a_mixture_of_experts_keeps_the_loss_of_its_routers(tiny_model, batch):
     expected = step(model.train(), batch)
     patch = library.patch(model, training=True, strict=True)
     assert_same(step(model, batch), expected)
-    assert families(patch) == {"rmsnorm"}
+    assert families(patch) == {"rmsnorm", "rope"}
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gemma2", "granite", "glm4"])
@@ -298,7 +298,8 @@ def test_init_assumes_the_cap_that_transformers_does(model_type, kgen):
     Path("config.json").write_text(json.dumps({"model_type": model_type}))
     kgen("init", "--model", ".", "--training")
     cap = transformers.AutoConfig.for_model(model_type).final_logit_softcapping
-    assert manifest.load().specs[-1].parameters.softcap == (cap or 0)
+    (loss,) = (spec for spec in manifest.load().specs if "entropy" in spec.name)
+    assert loss.parameters.softcap == (cap or 0)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,14 @@
 """`generated.model`: the patcher where kgen is not installed."""
 
+import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 from support import ROOT, assert_passes_ruff, assert_refused, edit
 
 PROGRAM = """
@@ -41,7 +44,7 @@ assert result.calls.total() == 2 * 5 + 2, str(result)  # whole layers, a norm an
 @pytest.fixture
 def project(tiny_model, kgen):
     tiny_model("qwen3").save_pretrained("model")
-    assert kgen("init", "--model", "model", "--training").exit_code == 0
+    assert kgen("init", "--model", "model", "--training", "--fallbacks").exit_code == 0
     assert kgen("render").exit_code == 0
 
 
@@ -58,26 +61,77 @@ def test_tritons_own_interpreter_is_refused_with_the_cure(project):
 
 
 def test_it_is_the_very_patcher_and_passes_ruff(project):
-    for path in (ROOT / "kgen/patcher").rglob("*.py"):
-        name = path.relative_to(ROOT / "kgen/patcher")
-        if str(name) != "__init__.py":
-            assert Path("generated/model", name).read_text().endswith(path.read_text())
+    for path in Path("generated/model").rglob("*.py"):
+        if (name := path.relative_to("generated/model")) != Path("__init__.py"):
+            assert path.read_text().endswith((ROOT / "kgen/patcher" / name).read_text())
     assert_passes_ruff(Path("generated"))
 
 
-def test_its_files_are_checked_kept_and_pruned_like_any_other(project, kgen):
-    block = Path("generated/model/block.py")
-    assert kgen("render", "--check").exit_code == 0
-    edit(block, "import sys\n", "import sys  # mine\n")
-    assert "changed: generated/model/block.py" in kgen("render", "--check").stdout
+def test_llama_8bs_folder_can_be_reviewed(kgen):
+    kgen("init", "--model", ROOT / "docs/benchmarks/models/llama-8b.json")
     kgen("render")
-    (kept,) = block.parent.glob("block.py.*.orig")
-    assert "# mine" in kept.read_text() and "# mine" not in block.read_text()
+    paths = {path for path in Path("generated").rglob("*") if path.is_file()}
+    assert sum(path.read_text().count("\n") for path in paths) < 8000
+    unused = "protein|training|expert|quantized|packed|checkpoints|modules/|mistral"
+    assert [path for path in paths if re.search(unused, str(path))] == []
+    readme = Path("generated/model/README.md")
+    rows = re.findall(r"^\| `(.*?)` \| \S.* \|$", readme.read_text(), re.MULTILINE)
+    assert {Path("generated", name) for name in rows} == paths - {readme}
+
+
+def test_a_quantized_mixtures_folder_loads_it(tiny_model, kgen, vendored, tmp_path, device):
+    checkpoints = pytest.importorskip("checkpoints")
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
+    plain = tiny_model("mixtral", torch.float16, **sizes).cpu()
+    folder, twin = checkpoints.write(plain, tmp_path, *checkpoints.fp8(), checkpoints.is_projection)
+    assert kgen("init", "--model", folder).exit_code == kgen("render").exit_code == 0
+    ids, model = torch.tensor([[5, 9]], device=device), vendored().load(folder, patched=False)
+    patch = vendored().patch(model, strict=True)
+    with torch.no_grad():
+        expected = type(plain).from_pretrained(twin).to(device)(ids).logits
+        torch.testing.assert_close(model(ids).logits, expected, rtol=1e-2, atol=1e-2)
+    assert "generate" in patch.swapped and any("moe" in name for name in patch.calls)
+
+
+def test_a_protein_models_folder_has_no_language_model(kgen, vendored, device):
+    module = pytest.importorskip("boltz.model.layers.transition").Transition(128, 512).to(device)
+    assert kgen("init", "--model", "boltz1").exit_code == kgen("render").exit_code == 0
+    assert vendored().patch(module).swapped[""].startswith("transition")
+    assert not {"engine", "mixers", "layer.py"} & {
+        p.name for p in Path("generated/model").iterdir()
+    }
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"quantization_config": {"quant_method": "awq"}}, "is quantized"),
+        ({"attention_bias": True}, "k_proj.bias is missing"),
+        ({"num_hidden_layers": 1}, "layers.1.* is unexpected"),
+    ],
+)
+def test_a_plain_folder_refuses_what_does_not_fit(keys, words, tiny_model, kgen, vendored):
+    tiny_model().save_pretrained("model")
+    assert kgen("init", "--model", "model").exit_code == kgen("render").exit_code == 0
+    config = Path("model/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | keys))
+    with pytest.raises(ValueError, match=words):
+        vendored().load("model")
+
+
+def test_its_files_are_checked_kept_and_pruned_like_any_other(project, kgen):
+    layer = Path("generated/model/layer.py")
+    assert kgen("render", "--check").exit_code == 0
+    edit(layer, "import torch\n", "import torch  # mine\n")
+    assert "changed: generated/model/layer.py" in kgen("render", "--check").stdout
+    kgen("render")
+    (kept,) = layer.parent.glob("layer.py.*.orig")
+    assert "# mine" in kept.read_text() and "# mine" not in layer.read_text()
 
     Path("generated/model/mine.py").write_text("")
     edit(Path("kgen.toml"), "patcher = true", "patcher = false")
     kgen("render", "--prune")
-    assert [path.name for path in block.parent.rglob("*.py")] == ["mine.py"]
+    assert [path.name for path in layer.parent.rglob("*.py")] == ["mine.py"]
 
 
 def test_it_hides_no_kernel(kgen):

@@ -2,6 +2,7 @@
 
 import functools
 import subprocess
+import sys
 
 import pytest
 from support import ROOT
@@ -39,3 +40,17 @@ def model(tmp_path, device):
     built = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_attention_heads=2))
     built.save_pretrained(tmp_path / "model")
     return built.to(device).eval()
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Runs a program in the project's folder, with these variables. It gives them all back."""
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def execute(program, **variables):
+        exec(program, variables)
+        return variables
+
+    yield execute
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("generated", "ram")]:
+        del sys.modules[name]

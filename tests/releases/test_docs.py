@@ -6,7 +6,6 @@ import pkgutil
 import re
 import shlex
 import shutil
-import sys
 from pathlib import Path
 
 import click
@@ -52,20 +51,6 @@ class Docs:
 @pytest.fixture(scope="module")
 def docs(checkout_of):
     return Docs(checkout_of("0.2.0"))
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch):
-    """Runs a program in the project's folder, with these variables. It gives them all back."""
-    monkeypatch.syspath_prepend(tmp_path)
-
-    def execute(program, **variables):
-        exec(program, variables)
-        return variables
-
-    yield execute
-    for name in [name for name in sys.modules if name.partition(".")[0] in ("generated", "ram")]:
-        del sys.modules[name]
 
 
 def command_of(words):

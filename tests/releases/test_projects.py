@@ -29,7 +29,7 @@ def test_its_tunings_apply_to_its_manifests(release):
     assert "not used" not in "\n".join(render_all(specs, stored).warnings)
 
 
-def test_its_vendored_folder_patches_a_model_and_is_upgraded(release, kgen, model):
+def test_its_vendored_folder_patches_a_model_and_is_upgraded(release, kgen, model, run):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(release), *sys.path])}
     for words in (["init", "--model", "model"], ["render"]):
         subprocess.run([sys.executable, "-m", "kgen", *words], env=environment, check=True)
@@ -46,3 +46,10 @@ def test_its_vendored_folder_patches_a_model_and_is_upgraded(release, kgen, mode
     unsealed = [path for path in Path("generated").rglob("*.py") if header.doubt(path.read_text())]
     assert kgen("render", "--prune").exit_code == kgen("render", "--check").exit_code == 0
     assert len(list(Path("generated").rglob("*.orig"))) == len(unsealed)
+    if manifest.load().patcher:  # it still has all that it had, and generates without kgen
+        program = (
+            "from generated.model import load, patch\n"
+            "swapped = patch(load('model', patched=False)).swapped\n"
+            "assert {'generate', 'model.layers.0.mlp', 'lm_head'} < swapped.keys(), swapped"
+        )
+        run(program)

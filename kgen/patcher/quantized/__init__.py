@@ -1,1 +1,1 @@
-"""Quantized checkpoints: their formats, our one layout of packed weights, and its modules."""
+"""The one layout of packed weights, and the modules that hold them."""

@@ -68,7 +68,9 @@ class PackedWeight(nn.Module):
 
     def _name_the_order(self) -> None:
         """So that a call can tell which weights share one, without waiting for the GPU."""
-        order = b"" if self.order is None else self.order.cpu().numpy().tobytes()
+        order = (
+            b"" if self.order is None or self.order.is_meta else self.order.cpu().numpy().tobytes()
+        )
         self.order_digest = hashlib.sha256(order).hexdigest()
 
 

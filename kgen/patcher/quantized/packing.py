@@ -1,6 +1,7 @@
 """What kind of quantized weight a layer has. Nothing here needs torch."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 GROUP_SIZES = (0, 32, 64, 128, 256, 512, 1024)
@@ -38,3 +39,37 @@ class Packing:
 
     def scales_shape(self, n: int, k: int) -> tuple[int, int]:
         return -(-n // self.scale_rows), -(-k // (self.group_size or k))
+
+
+def stacked_packings(stored: Mapping[str, Packing | None]) -> tuple[Packing, Packing] | None:
+    """Those of gate_up and of down that hold every expert's weights exactly, unless all are plain.
+
+    `stored` has each expert's gate, up and down projection in turn, by their paths.
+    """
+    kinds = {
+        "plain" if each is None else "integers" if each.is_integer else "FP8": path
+        for path, each in reversed(list(stored.items()))
+    }
+    if len(kinds) > 1:
+        found = " and ".join(f"{path} is {kind}" for kind, path in kinds.items())
+        raise ValueError(f"a layer's experts are not all quantized alike: {found}")
+    if not (packings := [each for each in stored.values() if each]):
+        return None
+    common = Packing(
+        max(packings, key=lambda each: each.bits).weights,
+        group_size=0,
+        scale_rows=min(each.scale_rows for each in packings),
+        zero_points=any(each.zero_points for each in packings),
+        fp8_activations=all(each.fp8_activations for each in packings),
+    )
+    gates_and_ups, downs = packings[0::3] + packings[1::3], packings[2::3]
+    # Down needs no order, since the rows of gate_up can be put in its order instead.
+    is_ordered = any(each.act_order for each in gates_and_ups)
+    return (
+        replace(common, group_size=_smallest_group(gates_and_ups), act_order=is_ordered),
+        replace(common, group_size=_smallest_group(downs)),
+    )
+
+
+def _smallest_group(packings: Iterable[Packing]) -> int:
+    return min((each.group_size for each in packings if each.group_size), default=0)

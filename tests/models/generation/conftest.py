@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import kgen
-from kgen.patcher.generation import store
+from kgen.patcher.engine import store
 
 
 @pytest.fixture

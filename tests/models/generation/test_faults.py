@@ -17,8 +17,10 @@ from generating import (
     with_cache,
 )
 
-from kgen.patcher.generation import caches, graphs, padding, session
+from kgen.patcher.engine import graphs, session
+from kgen.patcher.hf.attention import cache as layers
 from kgen.patcher.report import Patch
+from kgen.patcher.state import padding
 
 pytestmark = pytest.mark.usefixtures("kept_sessions")
 
@@ -66,9 +68,9 @@ class Conversation:
     [
         (Patch, "count_call", 5, 4),
         (Patch, "count_call", 12, 4),
-        (caches, "take", 1, 7),
+        (layers, "take", 1, 7),
         (padding.Padding, "to_front", 3, 7),
-        (session.Session, "_run", 1, 8),
+        (session.Session, "_forward", 1, 8),
     ],
     ids=["prefill, first layer", "prefill, last layer", "between layers", "in a layer", "a step"],
 )
@@ -80,7 +82,7 @@ def test_a_passed_in_cache_is_whole_after_memory_ran_out(
     talk = Conversation(plain)
     with monkeypatch.context() as faults, pytest.raises(torch.OutOfMemoryError):
         run_out(faults, owner, name, after)
-        run_out(faults, caches, "give_back", 0, unless=needs_no_memory)
+        run_out(faults, layers, "give_back", 0, unless=needs_no_memory)
         talk.answer(model, talk.cache)
     assert_generates_alike(model, plain, input_ids=torch.ones(1, 2, device=model.device).long())
     talk.assert_cache_has(length)
@@ -89,7 +91,7 @@ def test_a_passed_in_cache_is_whole_after_memory_ran_out(
 def test_a_call_needs_no_memory_to_return_its_cache(pair, monkeypatch):
     model, _, plain = pair("gemma3_text", **WINDOWS)
     talk = Conversation(plain)
-    run_out(monkeypatch, caches, "give_back", 1, unless=needs_no_memory)
+    run_out(monkeypatch, layers, "give_back", 1, unless=needs_no_memory)
     talk.answer(model, talk.cache)
     model.generate(torch.ones(1, 2, device=model.device).long(), **GREEDY)  # in other memory
     talk.assert_cache_has(9)
@@ -132,7 +134,9 @@ def saved_model(tiny_model, tmp_path):
 PRELUDE = """
 import contextlib, gc, weakref, torch, transformers, kgen
 from generating import GREEDY, assert_generates_alike, with_cache
-from kgen.patcher.generation import decoder, graphs, store
+from kgen.patcher import decoder
+from kgen.patcher.engine import graphs, store
+from kgen.patcher.hf.generation import binding
 
 def load(patched=True):
     model = transformers.AutoModelForCausalLM.from_pretrained("model").cuda()
@@ -165,13 +169,13 @@ def logits_and_collect(*arguments):
         gc.collect()
     return logits(*arguments)
 
-model, logits = load(), decoder.Decoder.logits
+model, logits = load(), decoder.Decoder.forward
 gc.disable()
 weight = leave_garbage()
 assert weight() is not None and live_graphs() == 2  # the pool's and the step's
-decoder.Decoder.logits = logits_and_collect
+decoder.Decoder.forward = logits_and_collect
 assert_generates_alike(model, plain, input_ids=ids)
-decoder.Decoder.logits = logits
+decoder.Decoder.forward = logits
 assert weight() is None and len(captured) == 4 and live_graphs() == 2
 
 weight, x, theirs = leave_garbage(), torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
@@ -191,7 +195,8 @@ def test_collecting_an_old_model_during_a_capture_is_harmless(saved_model):
 
 
 OUT_OF_MEMORY = """
-from kgen.patcher.generation import caches, session
+from kgen.patcher.hf.attention import cache as layers
+from kgen.patcher.hf.generation import caches
 
 model, total = load(), torch.cuda.get_device_properties(0).total_memory
 store._KEPT_SHARE, rows, length = 0, 16, 4096  # 16 MiB of keys in each layer
@@ -220,7 +225,7 @@ def starved(function):
     return run
 
 answer(whole := new_cache())
-for owner, name, tokens in ((caches, "take", length + 1), (session.Session, "unload", length + 4)):
+for owner, name, tokens in ((layers, "take", length + 1), (caches, "unload", length + 4)):
     function, cache, hoard, has_failed = getattr(owner, name), new_cache(), [], False
     errors = torch.cuda.memory_stats()["num_ooms"]
     setattr(owner, name, starved(function))
@@ -249,7 +254,8 @@ import torch.distributed as dist
 
 dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
 # One GPU has no shards, so the step is given a group and a collective here.
-decoder.Inspected.group, logits = dist.group.WORLD, decoder.Decoder.logits
+snapshot, logits = binding.Snapshot, decoder.Decoder.forward
+binding.Snapshot = lambda *fields: snapshot(*fields[:-1], group=dist.group.WORLD)
 
 def reduced_logits(*arguments):
     dist.all_reduce(result := logits(*arguments))
@@ -260,7 +266,7 @@ def interrupt(input_ids, scores):
         raise InterruptedError
     return scores
 
-decoder.Decoder.logits, model, reserved = reduced_logits, load(), []
+decoder.Decoder.forward, model, reserved = reduced_logits, load(), []
 for _ in range(4):
     assert_generates_alike(model, plain, input_ids=ids)
     reserved.append(torch.cuda.memory_reserved())

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from architectures import CAUSAL, MULTIMODAL
 from generating import (
     EVERYTHING,
     GREEDY,
@@ -21,8 +22,7 @@ from generating import (
 from torch.overrides import TorchFunctionMode
 
 import kgen
-from kgen.patcher.architectures import ARCHITECTURES
-from kgen.patcher.generation import angles, session, store
+from kgen.patcher.engine import session, store
 
 transformers = pytest.importorskip("transformers")
 
@@ -35,6 +35,15 @@ VARIANTS = {
         "rope_parameters": YARN
         | {"original_max_position_embeddings": 3, "llama_4_scaling_beta": 1.0}
     },
+    "ministral": WINDOWS,
+    "olmo3": WINDOWS
+    | {
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+            "full_attention": YARN | {"original_max_position_embeddings": 16},
+        }
+    },
+    "seed_oss": {"attention_bias": True, "attention_out_bias": False, "residual_dropout": 0.3},
     "qwen2": {"use_sliding_window": True, **WINDOWS},
     "gemma2": {
         "attn_logit_softcapping": 0.5,
@@ -55,7 +64,6 @@ VARIANTS = {
     "qwen2_moe": {"use_sliding_window": True, "mlp_only_layers": [0], **WINDOWS},
     "qwen3_moe": {"norm_topk_prob": True, "attention_bias": True},
 }
-CAUSAL = [name for name in ARCHITECTURES if name != "qwen2_5_vl_text"]
 
 
 class Operations(TorchFunctionMode):
@@ -70,13 +78,13 @@ class Operations(TorchFunctionMode):
 
 @pytest.fixture
 def operations_in_steps(monkeypatch):
-    seen, run = Operations(), session.Session._run
+    seen, run = Operations(), session.Session._forward
 
     def watched(*arguments):
         with seen:
             return run(*arguments)
 
-    monkeypatch.setattr(session.Session, "_run", watched)
+    monkeypatch.setattr(session.Session, "_forward", watched)
     return seen.names
 
 
@@ -107,7 +115,7 @@ def test_a_plain_prompt_needs_no_forward(model_type, pair, prompt, kept_sessions
     assert not patch.fallbacks
 
 
-@pytest.mark.parametrize("model_type", ["gemma3", "mistral3", "qwen2_5_vl"])
+@pytest.mark.parametrize("model_type", MULTIMODAL)
 def test_a_multimodal_model_takes_the_loop_too(model_type, tiny_multimodal, prompt):
     model = tiny_multimodal(model_type)
     options = prompt | GREEDY | EVERYTHING
@@ -117,8 +125,9 @@ def test_a_multimodal_model_takes_the_loop_too(model_type, tiny_multimodal, prom
     assert step_count(patch) == 3 and not patch.fallbacks
 
 
-def test_text_after_an_image_goes_on_from_its_positions(tiny_multimodal, device):
-    model = tiny_multimodal("qwen2_5_vl")
+@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl"])
+def test_text_after_an_image_goes_on_from_its_positions(model_type, tiny_multimodal, device):
+    model = tiny_multimodal(model_type)
     ids = torch.tensor([[5, 91, *[90] * 4, 92, 7]], device=device)
     image = {
         "pixel_values": torch.randn(16, 3 * 2 * 2 * 2, device=device),
@@ -173,11 +182,10 @@ def test_frequencies_that_change_with_the_length(model_type, options, pair, prom
     torch.testing.assert_close(got.logits, expected.logits, rtol=1e-3, atol=1e-3)
 
 
-def test_a_context_outgrows_its_cache_and_its_angles(pair, prompt, monkeypatch):
+def test_a_context_outgrows_its_cache_and_its_tables(pair, prompt, monkeypatch):
     monkeypatch.setattr(store, "_FEWEST_STEPS", 3)
     monkeypatch.setattr(store, "_SPARE_SHARE", 1e-6)
-    for module in (angles, session):
-        monkeypatch.setattr(module, "STEPS", 2)
+    monkeypatch.setattr(session, "_STEPS", 2)
     model, patch, plain = pair("gemma3_text", **WINDOWS | {"sliding_window": 9})
     options = prompt | GREEDY | EVERYTHING | {"max_new_tokens": 10}
     assert_same_output(model.generate(**options), plain.generate(**options))

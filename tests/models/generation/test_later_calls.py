@@ -6,7 +6,7 @@ import pytest
 import torch
 from generating import GREEDY, assert_generates_alike, step_count
 
-from kgen.patcher.generation import graphs, prompt, session
+from kgen.patcher.engine import graphs, session
 
 
 @pytest.fixture
@@ -14,8 +14,10 @@ def padded_prefill(kept_sessions, device, monkeypatch):
     """Only a GPU pads prompts and keeps their buffers. This does so without the graphs."""
     if device == "cpu":
         monkeypatch.setattr(session, "_pool_for", lambda seen, last: object())
-        monkeypatch.setattr(graphs.Graph, "run", lambda graph, work, calls: graph._eagerly(work))
-        monkeypatch.setattr(prompt, "_ROUND_TOKENS", 8)
+        monkeypatch.setattr(
+            graphs.Graph, "run", lambda graph, work, kernels, _: graph._eagerly(work, kernels)
+        )
+        monkeypatch.setattr(session, "_ROUND_TOKENS", 8)
 
 
 @pytest.mark.parametrize("overflowing", [11, 0], ids=["an earlier prompt's", "the padding's"])

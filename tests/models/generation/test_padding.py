@@ -4,7 +4,7 @@ import pytest
 import torch
 from generating import EVERYTHING, GREEDY, WINDOWS, cache_of, step_count, transformers, with_cache
 
-from kgen.patcher.generation import store
+from kgen.patcher.engine import store
 
 
 def assert_same(got, expected):

@@ -20,7 +20,8 @@ from generating import (
 )
 
 import kgen
-from kgen.patcher.generation import probe, stock
+from kgen.patcher.hf.attention import loop
+from kgen.patcher.hf.generation import probe
 
 llama = pytest.importorskip("transformers.models.llama.modeling_llama")
 
@@ -108,7 +109,7 @@ def test_one_layer_that_is_not_causal(pair, ids):
 def test_every_attention_that_transformers_has_a_mask_for_is_known():
     names = transformers.AttentionMaskInterface._global_mapping
     assert "flash_attention_4" in names
-    assert {name: stock.attention_mismatch(llama, name) for name in names} == dict.fromkeys(names)
+    assert {name: loop.replaced_function(llama, name) for name in names} == dict.fromkeys(names)
 
 
 def rewrite(monkeypatch, function, old, new):

@@ -1,0 +1,8 @@
+"""Mistral 3, whose language model is a Mistral or a Ministral 3."""
+
+from ..decoder import Decoder
+
+MODULE = "transformers.models.mistral3.modeling_mistral3"
+PARTS = {
+    "Mistral3ForConditionalGeneration": Decoder("model.language_model"),
+}

@@ -1,0 +1,27 @@
+"""The record that says which sequence and position each packed token of a forward has.
+
+A prefill and a decode step run the same forward, and differ only in this.
+"""
+
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
+
+import torch
+
+
+class Past(NamedTuple):
+    """Where each sequence goes on from what its state holds."""
+
+    lengths: torch.Tensor  # with the new tokens
+    starts: Mapping[int, torch.Tensor]  # by window: the first token that it sees
+    entries: torch.Tensor  # its first new token's row in the flattened tables
+
+
+class Batch(NamedTuple):
+    sequences: int
+    tokens: int  # of each sequence, which lie side by side
+    # By `Settings.positions`: values such as cos and sin, as `[sequences, positions, ...]`.
+    tables: dict[Hashable, list[torch.Tensor]]
+    past: Past | None = None  # None if the sequences begin here
+    last: torch.Tensor | None = None  # the token that gives each one's logits, if it has several
+    is_padding: torch.Tensor | None = None  # for each of the final tokens, if some may follow it

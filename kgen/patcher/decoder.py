@@ -1,0 +1,71 @@
+"""A language model: its embedding, its layers and its head, as one forward over packed tokens."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from .batch import Batch
+from .errors import UnsupportedError
+from .kernels import Launch
+from .layer import Layer
+from .linear.projection import Projection
+from .linear.sharded import Columns
+from .norm import RMSNorm
+from .parts import Binder, Part
+from .state import State
+
+
+class Scaling(NamedTuple):
+    embedding: float = 1.0  # a factor that the embedding does not apply itself
+    divisor: float = 1.0  # of the logits
+    cap: float | None = None  # on them, after that
+
+    def apply(self, logits: torch.Tensor) -> torch.Tensor:
+        logits = logits if self.divisor == 1 else logits / self.divisor
+        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+
+
+@dataclass(eq=False)
+class Decoder(Part):
+    backbone: str = "model"  # the path of the module that has the layers
+    position_axes: int = 1  # time, height and width are 3
+    scaling: Callable[[Any], Scaling] = lambda model: Scaling()
+    restarts_after: str | None = None  # the config's key for a length past which the cache is void
+
+    @property
+    def is_text_only(self) -> bool:
+        return self.backbone == "model"
+
+    def bind(self, binder: Binder) -> None:
+        backbone = binder[self.backbone]
+        binder["model"].claim()
+        backbone.claim()
+        embedding, rotary, layers = (backbone[n] for n in ("embed_tokens", "rotary_emb", "layers"))
+        self.layers = [layers[name].bind(Layer) for name in layers.module._modules]
+        homes = {type(each).__module__ for each in (backbone.module, rotary.module, *layers.module)}
+        is_plain = type(embedding.module) is nn.Embedding
+        if not self.layers or len(homes) > 1:
+            raise UnsupportedError("its layers and its rotary embedding are not of one model")
+        if not (is_plain or type(embedding.module).__module__ in homes):
+            raise UnsupportedError("its embedding is not its architecture's own")
+        embedding.claim(weights=["weight"], others=list(embedding.module._buffers), is_called=True)
+        rotary.claim(is_called=True)
+        self.norm = backbone["norm"].bind(RMSNorm)
+        self.head = Projection(binder, "lm_head", norm=self.norm, split=Columns(gathers=True))
+        self.sampling = binder.kernel("sampling", "the next token", True, vocab_size=self.head.n)
+
+    def forward(
+        self, launch: Launch, model: Any, ids: torch.Tensor, states: Sequence[State], batch: Batch
+    ) -> torch.Tensor:
+        """The logits after each sequence."""
+        backbone, scaling = model.get_submodule(self.backbone), self.scaling(model)
+        x = backbone.embed_tokens(ids)
+        x = x if scaling.embedding == 1 else x * scaling.embedding
+        for layer, module, state in zip(self.layers, backbone.layers, states, strict=True):
+            x = layer.forward(launch, module, x, state, batch)
+        if batch.last is not None:
+            x = x.view(batch.sequences, batch.tokens, -1).index_select(1, batch.last).flatten(1)
+        return scaling.apply(self.head(launch, model, x, backbone.norm.weight))

@@ -1,0 +1,47 @@
+"""The patcher's optional modules, and which of them a vendored folder needs. It needs no torch.
+
+Each one has parts for the table, or a `swap_all` for the walk. They run in this order.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+_PAIR_FAMILIES = ("trimul", "triangle_attention", "transition")
+
+
+class Folder(NamedTuple):
+    entries: Sequence[Mapping[str, Any]]  # of its kernels, without their defaults
+    modules: Collection[str]  # of the patcher, which its architectures import
+
+    def has(self, *families: str, without: Sequence[str] = ()) -> bool:
+        entries = (each for each in self.entries if each.keys().isdisjoint(without))
+        return any(each["family"] in families for each in entries)
+
+    def has_any(self, parameter: str) -> bool:
+        return any(parameter in each for each in self.entries)
+
+    @property
+    def has_single_gemms(self) -> bool:
+        fused = ("early_loads", "backward", "fp8_input", "fp8_output")
+        return self.has("gemm", "quantized_gemm", without=fused)
+
+
+FEATURES: dict[str, Callable[[Folder], bool]] = {
+    "architectures.common": lambda f: "layer" in f.modules or f.has_single_gemms,
+    "linear.packed": lambda f: f.has("quantized_gemm"),
+    "ffn.packed_experts": lambda f: f.has("moe") and is_quantized(f),
+    "hf.modules.own": lambda f: "hf.modules.own" in f.modules,
+    "hf.generation.generate": lambda f: "decoder" in f.modules,
+    "hf.layers": lambda f: "layer" in f.modules,
+    "hf.training.swaps": lambda f: "layer" in f.modules and f.has_any("backward"),
+    "proteins": lambda f: f.has(*_PAIR_FAMILIES),
+    "hf.modules.residual": lambda f: "layer" in f.modules and f.has("fused_add_rmsnorm"),
+    "hf.modules.experts": lambda f: "ffn.experts" in f.modules and f.has("moe"),
+    "hf.modules.projections": lambda f: "layer" in f.modules and f.has_single_gemms,
+    "hf.modules.norms": lambda f: f.has("rmsnorm", "layernorm", without=("backward", "epilogue")),
+    "hf.modules.linears": lambda f: f.has_single_gemms,
+}
+
+
+def is_quantized(folder: Folder) -> bool:
+    return folder.has("quantized_gemm") or folder.has_any("weights")

@@ -1,0 +1,89 @@
+"""A gated MLP, and its activation."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import probes
+from ..errors import UnsupportedError
+from ..kernels import Launch
+from ..linear.projection import Projection
+from ..linear.sharded import Columns, Rows
+from ..norm import RMSNorm
+from ..parts import Binder, Part
+from ..probes import HIDDEN, INTERMEDIATE
+from . import FeedForward
+
+# By the GEMM's names for them.
+FORMULAS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": lambda x: x * x.sigmoid(),
+    "gelu": lambda x: x * torch.special.ndtr(x),
+    "gelu_tanh": lambda x: x * (1.5957691216057308 * (x + 0.044715 * x**3)).sigmoid(),
+}
+
+
+@dataclass
+class Activation(Part):
+    name: str
+
+    def bind(self, binder: Binder) -> None:
+        binder.claim("act")
+
+    def probe(self, module: Any) -> None:
+        """Within an MLP, GELU would be too near to its approximation to tell them apart."""
+        x = torch.linspace(-3, 3, 16, dtype=torch.float64)[:, None]
+        got = probes.small(module)(x.clone())
+        probes.require_close("its activation", got, FORMULAS[self.name](x))
+
+
+@dataclass
+class GatedMlp(FeedForward):
+    """`down_proj(activation(gate) * up)`. The defaults describe Llama."""
+
+    gate_up: tuple[str, ...] = ("gate_proj", "up_proj")  # or one, with the gate's rows first
+    activation: str = "act_fn"
+    dropouts: Sequence[str] = ()
+
+    def bind(self, binder: Binder, norm: RMSNorm | None, alpha: float | None) -> None:
+        self.bind_gating(binder, norm=norm, split=Columns(gathers=len(self.gate_up) == 1))
+        rows = Rows(is_gathered=len(self.gate_up) == 1)
+        self._down, self._fp8 = Projection(binder, "down_proj", alpha=alpha, split=rows), None
+        if self.gating.n != 2 * self._down.k:
+            raise UnsupportedError("its projections do not fit together in size")
+        # A shared expert has neither a norm nor an add, and is too narrow to gain from this.
+        takes_fp8 = self.gating.linear.takes_fp8 and self._down.linear.takes_fp8
+        if takes_fp8 and self.gating.is_gated and not binder.path.endswith("shared_expert"):
+            gating = self.gating.for_many_rows(binder, fp8_output=True)
+            self._fp8 = gating, self._down.for_many_rows(binder, fp8_input=True)
+
+    def bind_gating(self, binder: Binder, **options: Any) -> None:
+        """All but `down_proj`, which may then be any module."""
+        self.formula = binder[self.activation].bind(Activation).name
+        self.gating = Projection(binder, *self.gate_up, activation=self.formula, **options)
+        if len(set(self.gating.widths)) > 1:
+            raise UnsupportedError("its gate and its up projection differ in size")
+
+    def forward(self, launch: Launch, mlp: Any, x: torch.Tensor, norm: Any, residual: Any) -> Any:
+        gating, down = self.gating, self._down
+        if self._fp8 and down.linear.gains_from_fp8(x):  # type: ignore[attr-defined]
+            gating, down = self._fp8
+        gated = gating(launch, mlp, x, norm)
+        if not gating.is_gated:
+            gate, up = gated.chunk(2, dim=-1)
+            gated = getattr(mlp, self.activation)(gate) * up
+        return down(launch, mlp, gated, residual)
+
+    def probe(self, mlp: Any) -> None:
+        width = 2 * INTERMEDIATE // len(self.gate_up)
+        linears = {name: probes.Linear(HIDDEN, width) for name in self.gate_up}
+        others: dict[str, Any] = dict.fromkeys(self.dropouts, 0.0)
+        others[self.activation] = probes.small(getattr(mlp, self.activation))
+        twin = probes.small(mlp, **linears, **others, down_proj=probes.Linear(INTERMEDIATE, HIDDEN))
+
+        def formula(x: torch.Tensor) -> Any:
+            gate, up = torch.cat([linear(x) for linear in linears.values()], -1).chunk(2, -1)
+            return twin.down_proj(FORMULAS[self.formula](gate) * up)
+
+        probes.compare(twin, formula)

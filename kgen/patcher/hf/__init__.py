@@ -1,0 +1,1 @@
+"""All that knows transformers' insides: the guard, the swaps, `generate` and checkpoints."""

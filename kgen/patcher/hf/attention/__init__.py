@@ -1,0 +1,1 @@
+"""Fits the attention mixer to transformers' calls, attention functions and caches."""

@@ -1,0 +1,79 @@
+"""What transformers' attention modules do between their projections, with RoPE as a kernel."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from ...kernels import Launch
+from ...mixers.attention import Attention
+from ...tracing import untraced
+from .. import guard
+
+# They need nothing but the new keys and values.
+_PLAIN_CACHES = ("DynamicCache", "StaticCache")
+
+
+class Call(NamedTuple):
+    cos_sin: tuple[torch.Tensor, ...]
+    cache: Any
+    others: dict[str, Any]
+
+
+def parse(mixer: Attention, module: Any, x: torch.Tensor, given: dict[str, Any]) -> Call | str:
+    """The arguments that came with the input `x`, or why the kernels cannot take them."""
+    if not isinstance(cos_sin := given.pop("position_embeddings"), tuple):
+        return "it was called with unusual arguments"
+    if reason := guard.tensors(x.detach(), *cos_sin):
+        return reason
+    cache = next(given.pop(name) for name in guard.CACHE_NAMES if name in given)
+    if cache is not None:
+        if type(cache).__name__ not in _PLAIN_CACHES:
+            return f"its cache is a {type(cache).__name__}"
+        for owner in (cache, *cache.layers[module.layer_idx : module.layer_idx + 1]):
+            if "update" in owner.__dict__ or not _has_stock_update(type(owner)):
+                return "the update of its cache was replaced"
+    shape, dtypes = (*x.shape[1:2], mixer.rotary_dim), (x.dtype, torch.float32)
+    fits = all(each.shape[1:] == shape and each.dtype in dtypes for each in cos_sin)
+    if x.ndim != 3 or x.shape[2] != mixer.hidden or not fits:
+        return "its input has the wrong shape"
+    return Call(cos_sin, cache, given)
+
+
+def mix(mixer: Attention, launch: Launch, module: Any, qkv: Any, call: Call) -> tuple[Any, Any]:
+    """From the projections, joined or as heads, to the input of `o_proj` and any weights."""
+    q, k, v = qkv if isinstance(qkv, tuple) else mixer.heads(qkv)
+    if v.requires_grad and not mixer.norms:  # attention saves v, and a view would keep q and k too
+        v = v.contiguous()
+    halves = (each.narrow(2, 0, mixer.rotary_dim // 2) for each in call.cos_sin)
+    cos, sin = (each if each.dtype == q.dtype else each.float() for each in halves)
+    if cos.shape[0] != q.shape[0]:
+        cos, sin = (each.expand(q.shape[0], -1, -1) for each in (cos, sin))
+    q, k, v = (t.transpose(1, 2) for t in (*mixer.rotated(launch, module, q, k, cos, sin), v))
+    config, modeling, others = module.config, mixer.modeling, call.others
+    if mixer.query_scales:
+        q = q * mixer.query_scales(module, others["position_ids"]).to(q.dtype)
+    if call.cache is not None:
+        k, v = call.cache.update(k, v, module.layer_idx)
+
+    mask = others.pop("attention_mask")
+    if mixer.windows and mixer.names_window:
+        others["sliding_window"] = (config if mixer.windows == "all" else module).sliding_window
+    if mixer.soft_cap:
+        others["softcap"] = getattr(module, mixer.soft_cap)
+    function = modeling.ALL_ATTENTION_FUNCTIONS.get_interface(
+        config._attn_implementation, modeling.eager_attention_forward
+    )
+    rate = module.attention_dropout if module.training else 0.0
+    y, weights = function(module, q, k, v, mask, dropout=rate, scaling=module.scaling, **others)
+    return torch.flatten(y, 2), weights
+
+
+def output(module: Any, mixed: torch.Tensor) -> Any:
+    """The rest of the module's forward, without a kernel."""
+    return module.o_proj(mixed)
+
+
+@untraced
+def _has_stock_update(kind: Any) -> bool:
+    """Another one may read the arguments that transformers passes along, and `mix` does not."""
+    return getattr(kind.update, "__globals__", {}).get("__name__") == "transformers.cache_utils"

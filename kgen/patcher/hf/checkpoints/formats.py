@@ -1,0 +1,181 @@
+"""The tensors of one quantized weight in each format, and how they become our one layout."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ...quantized import layout
+from .errors import CheckpointError
+from .files import Stored
+from .inventory import FLOATS, Inventory
+from .scheme import MARKS, Form
+
+_AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # of a word's columns, among its nibbles
+_AT_ONCE = 2**23  # weights that are unpacked, which bounds the memory that loading adds
+_WORDS, _INDICES = ("I32",), ("I32", "I64")
+
+
+class Repacked(NamedTuple):
+    """The tensors of a `PackedWeight`."""
+
+    packed: torch.Tensor
+    scales: torch.Tensor
+    zeros: torch.Tensor | None
+    order: torch.Tensor | None
+
+
+def mark_of(inventory: Inventory, module: str) -> Stored | None:
+    """A tensor that only a quantized module has."""
+    return next(filter(None, (inventory.peek(f"{module}.{name}") for name in MARKS)), None)
+
+
+class StoredWeight:
+    """Its tensors' names, dtypes and shapes are checked at once, and their values when read."""
+
+    def __init__(self, inventory: Inventory, module: str, form: Form, n: int, k: int) -> None:
+        self.form, self._n, self._k, self._packing = form, n, k, form.packing
+        if self._packing.is_integer and k % 32:
+            raise CheckpointError(f"{module} has {k} inputs, but integers need a multiple of 32")
+        self._tensors = self._claim(inventory, module)
+
+    def read(self, device: torch.device, dtype: torch.dtype) -> Repacked:
+        """`dtype` is that of the activations."""
+        given = {role: each.read().to(device) for role, each in self._tensors.items()}
+        if "shape" in given and (shape := given["shape"].tolist()) != [self._n, self._k]:
+            raise CheckpointError(
+                f"{self._tensors['shape']} says {shape}, not {[self._n, self._k]}"
+            )
+        scales = given["scales"].T if self._is_transposed else given["scales"]
+        if not self._packing.is_integer:
+            scales = scales.float().reciprocal() if self.form.divides else scales.float()
+        if not scales.isfinite().all():
+            raise CheckpointError(f"{self._tensors['scales']} has a scale that is not finite")
+        zeros, order = self._zeros(given), self._order(given)
+        if not self._packing.is_integer:
+            return Repacked(_own(given["values"]), _own(self._spread(scales)), None, None)
+        zeros = None if zeros is None else _own(zeros.to(dtype))
+        return Repacked(
+            self._repack(given["values"], order), _own(self._spread(scales)), zeros, order
+        )
+
+    @property
+    def _is_transposed(self) -> bool:
+        return self.form.layout in ("gptq", "gptq_v2", "awq")
+
+    def _claim(self, inventory: Inventory, module: str) -> dict[str, Stored]:
+        """By their roles."""
+        n, k, packing, kind = self._n, self._k, self._packing, self.form.layout
+        blocks, groups = packing.scales_shape(n, k)
+        words_of_n, words_of_k = (-(-size * packing.bits // 32) for size in (n, k))
+        tensors: dict[str, Stored] = {}
+
+        def claim(role: str, name: str, dtypes: Sequence[str], *shapes: Sequence[int]) -> None:
+            tensors[role] = inventory.claim(f"{module}.{name}", dtypes, *shapes)
+
+        def has(name: str) -> bool:
+            return inventory.peek(f"{module}.{name}") is not None
+
+        if self._is_transposed:
+            claim(
+                "values", "qweight", _WORDS, (k, words_of_n) if kind == "awq" else (words_of_k, n)
+            )
+            claim("scales", "scales", FLOATS, (groups, n))
+            if packing.zero_points or has("qzeros"):
+                claim("zeros", "qzeros", _WORDS, (groups, words_of_n))
+        else:
+            # ModelOpt keeps axes of one within its blocks, and several makers drop that of a row.
+            shapes: list[tuple[int, ...]]
+            shapes = [(blocks, groups), (blocks, 1, groups, 1), *[(blocks,)] * (groups == 1)]
+            shapes = [(), (1,), (1, 1)] if self.form.one_scale else shapes
+            if kind == "bytes":
+                claim("values", "weight", ["I8" if packing.is_integer else "F8_E4M3"], (n, k))
+            else:
+                claim("values", "weight_packed", _WORDS, (n, words_of_k))
+                claim("shape", "weight_shape", _INDICES, (2,))
+            floats = FLOATS if packing.is_integer else (*FLOATS, "F8_E8M0")
+            claim("scales", "weight_scale" + "_inv" * has("weight_scale_inv"), floats, *shapes)
+            zeros = inventory.peek(f"{module}.weight_zero_point")
+            if zeros and zeros.dtype in _WORDS and kind != "bytes":
+                claim("zeros", "weight_zero_point", _WORDS, (words_of_n, groups))
+            elif zeros or packing.zero_points:
+                dtypes = ["I8"] if packing.is_integer else ["F8_E4M3", "I8", *FLOATS]
+                claim("signed zeros", "weight_zero_point", dtypes, *shapes)
+        name = "g_idx" if self._is_transposed else "weight_g_idx"
+        if packing.is_integer and (packing.act_order or has(name)):
+            claim("groups", name, _INDICES, (k,))
+        return tensors
+
+    def _spread(self, factors: torch.Tensor) -> torch.Tensor:
+        """Kernels take a whole tensor's scale or zero once for each row."""
+        if self.form.one_scale:
+            return factors.reshape(1, 1).expand(self._n, 1)
+        return factors.reshape(self._packing.scales_shape(self._n, self._k))
+
+    def _zeros(self, given: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
+        """`[N, G]`, in the unsigned range. Those of a symmetric weight are only checked."""
+        bits, middle = self._packing.bits, 2 ** (self._packing.bits - 1)
+        if (role := next((r for r in ("zeros", "signed zeros") if r in given), None)) is None:
+            return None
+        if role == "signed zeros":
+            zeros = self._spread(given[role].float() + middle)
+        else:
+            words = given[role] if self._is_transposed else given[role].T
+            if self.form.layout == "gptq" and self._packing.zero_points:
+                # Each is stored minus one, and a zero of 0 has borrowed from its neighbour.
+                words = words + (0x11111111 if bits == 4 else 0x01010101)
+            zeros = self._split(words).T[: self._n]
+        if self._packing.zero_points:
+            return zeros
+        # GPTQ's packers disagree on the minus one, but a symmetric zero can only be the middle.
+        spellings = (middle, middle - 1) if self.form.layout.startswith("gptq") else (middle,)
+        if not any((zeros == each).all() for each in spellings):
+            raise CheckpointError(
+                f"{self._tensors[role]} has a zero that is not the middle of its range, "
+                "but config.json says that it is symmetric"
+            )
+        return None
+
+    def _order(self, given: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
+        """The columns, so that each group's lie together."""
+        if "groups" not in given:
+            return None
+        if not self._packing.act_order and (given["groups"] == -1).all():
+            return None  # compressed-tensors' mark for none
+        groups, order = given["groups"].sort(stable=True)
+        columns = torch.arange(self._k, device=groups.device)
+        size, stored = self._packing.group_size or self._k, self._tensors["groups"]
+        if (groups != columns // size).any():
+            raise CheckpointError(f"{stored} does not put the columns in groups of {size}")
+        if not self._packing.act_order and (order != columns).any():
+            raise CheckpointError(f"{stored} has an activation order, but config.json has none")
+        return order.int() if self._packing.act_order else None
+
+    def _repack(self, values: torch.Tensor, order: torch.Tensor | None) -> torch.Tensor:
+        bits, step = self._packing.bits, max(_AT_ONCE // self._k // 8, 1) * 8
+        packed = values.new_empty(self._n, self._k * bits // 32, dtype=torch.int32)
+        for top in range(0, self._n, step):
+            rows = self._rows(values, top, min(top + step, self._n))
+            packed[top : top + step] = layout.pack(rows if order is None else rows[:, order], bits)
+        return packed
+
+    def _rows(self, values: torch.Tensor, top: int, end: int) -> torch.Tensor:
+        """Unsigned, one to a byte. `top` is a multiple of 8."""
+        if self.form.layout == "bytes":
+            return values[top:end].view(torch.uint8) ^ 128
+        if self.form.layout == "awq":
+            return self._split(values[:, top // 8 : -(-end // 8)]).T[: end - top]
+        return self._split((values.T if self._is_transposed else values)[top:end])
+
+    def _split(self, words: torch.Tensor) -> torch.Tensor:
+        """The integers of each word, side by side along the last axis."""
+        octets = _own(words).view(torch.uint8)
+        if self._packing.bits == 8:
+            return octets
+        nibbles = torch.stack((octets & 15, octets >> 4), dim=-1).view(*words.shape, 8)
+        return (nibbles[..., _AWQ_PLACES] if self.form.layout == "awq" else nibbles).flatten(-2)
+
+
+def _own(tensor: torch.Tensor) -> torch.Tensor:
+    """With the usual strides, also along an axis of one, and no view of a file."""
+    return tensor.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,71 @@
+"""What a quantization config says of each module's weight, for `load` and `kgen init` alike."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from ...quantized.packing import Packing
+
+MARKS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")  # of a quantized module
+ANY, HEAD = re.compile(""), re.compile(r"(.*\.)?lm_head$")
+_ROUTERS = re.compile(r"(.*\.)?(gate|shared_expert_gate)$")  # quantizers skip them unasked
+
+Renaming = tuple[str, Sequence[str]]  # a part of a module's name, and its other spellings
+
+
+@dataclass(frozen=True)
+class Form:
+    """How one weight is stored."""
+
+    layout: str  # "gptq", "gptq_v2", "awq", "pack-quantized", or "bytes" for FP8 and int8
+    packing: Packing
+    one_scale: bool = False  # for the whole tensor
+    divides: bool = False  # the values are divided by their scales
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """Patterns match the start of a module's name, in any of its spellings."""
+
+    rules: Sequence[tuple[re.Pattern[str], Form | None]]  # the first that matches holds
+    left_out: Sequence[re.Pattern[str]] = ()
+    required: Sequence[re.Pattern[str]] = ()  # a quantized module matches them all
+    # By the whole name of a module or of its parent, before any rule. There may be thousands.
+    named: Mapping[str, Form | None] = field(default_factory=dict)
+    renamings: Sequence[Renaming] = ()
+    quantized: frozenset[str] | None = None  # the modules that the checkpoint shows to be
+
+    def with_tensors(self, names: Iterable[str]) -> "Scheme":
+        parts = (name.rpartition(".") for name in names)
+        return replace(self, quantized=frozenset(path for path, _, role in parts if role in MARKS))
+
+    def form_of(self, path: str, stored_as: str) -> Form | None:
+        """Of a module whose tensors show that it is quantized."""
+        names = {*self._spellings(path), stored_as}
+        parents = {name.rsplit(".", depth)[0] for name in names for depth in (1, 2)}
+        for name in (*sorted(names), *sorted(parents)):
+            if name in self.named:
+                return self.named[name]
+        return next((form for rule, form in self.rules if any(map(rule.match, names))), None)
+
+    def packing_of(self, path: str) -> Packing | None:
+        """What `load` will make of a linear layer, or without tensors, what the config implies."""
+        names = self._spellings(path)
+
+        def matches(pattern: re.Pattern[str]) -> bool:
+            return any(map(pattern.match, names))
+
+        if self.quantized is not None:
+            stored = self.quantized & {*names, path.removeprefix("model.")}
+        elif any(map(matches, [*self.left_out, _ROUTERS])) or not all(map(matches, self.required)):
+            return None
+        else:
+            stored = frozenset([path])
+        form = self.form_of(path, min(stored)) if stored else None
+        return form.packing if form else None
+
+    def _spellings(self, path: str) -> set[str]:
+        names = {path}
+        for part, others in self.renamings:
+            names |= {re.sub(part, other, name) for name in names for other in others}
+        return names

@@ -1,0 +1,135 @@
+"""Binds a decoder to a model for `generate`, and again if the model's modules change."""
+
+from collections import defaultdict
+from typing import Any
+
+from torch import nn
+
+from ...decoder import Decoder
+from ...engine import Snapshot
+from ...errors import UnsupportedError
+from ...linear import sharded
+from ...report import Patch
+from .. import guard
+from ..context import Context, adapter, checked_tensors
+from ..layers import require_recent_transformers
+from . import adapters, mixed_precision, probe
+
+# What transformers puts on a sharded module. The step does their work itself.
+_TP_WRAPPERS = ("tp_forward", "tp_forward_pre_hook")
+
+
+class BoundModel:
+    """It holds no module, so copies of a model can share it."""
+
+    def __init__(self, model: Any, context: Context) -> None:
+        require_recent_transformers()
+        # An adapter elsewhere, as on a vision tower, has no part in a step.
+        self._paths = (context.part_of(model).backbone, "lm_head")
+        binder = context.binder(view := adapters.merged_view(model, *self._paths))
+        self.decoder, self._binding = binder.bind(Decoder), binder.binding
+        weights, others = self._binding.tensors(view)
+        context.require_plain(weights + others)
+        uses = self._binding.kernels | self._binding.loop_kernels
+        self.kernels = context.kernel_set(uses, weights[0].dtype)
+        wrappers = _TP_WRAPPERS if self._binding.is_sharded else ()
+        self._watch = context.watch(view, self._binding, *wrappers, *adapters.IDLE_HOOKS)
+
+    def inspect(self, model: Any) -> Snapshot | str:
+        """Or why the step would not give what the model's forward gives now."""
+        if not isinstance(found := self._inspect(model, model), str):
+            return found  # so a plain model never pays for a search for adapters
+        try:
+            view = adapters.merged_view(model, *self._paths)
+        except UnsupportedError as reason:
+            return str(reason)
+        return found if view is model else self._inspect(model, view)
+
+    def _inspect(self, model: Any, view: Any) -> Snapshot | str:
+        if reason := self._watch.change(view):
+            return reason
+        if name := guard.replaced_method(model, "_prefill", "_has_unfinished_sequences"):
+            return f"its {name} was replaced"
+        decoder, backbone = self.decoder, view.get_submodule(self.decoder.backbone)
+        like, layers = backbone.norm.weight, list(backbone.layers)
+        if reason := mixed_precision.watchers(model, like):
+            return reason
+        if not len(layers) == backbone.config.num_hidden_layers == len(decoder.layers):
+            return "layers were added or removed"
+        if backbone.embed_tokens.max_norm is not None:
+            return "its embedding changes its own weights"
+        if any(map(_drops_cache, layers)):
+            return "gradient checkpointing drops its cache in training mode"
+        if isinstance(weights := checked_tensors(self._binding, view, like), str):
+            return weights
+        if isinstance(kernels := self.kernels.found(like.dtype), str):
+            return kernels
+
+        mixers, by_kind = [], defaultdict(list)
+        for index, (part, layer) in enumerate(zip(decoder.layers, layers, strict=True)):
+            if (module := part.mixer_of(layer)).layer_idx != index:
+                return "its layers were reordered"
+            mixers.append((part.mixer, module, part.mixer.settings(module)))
+            by_kind[part.mixer.kind].append(mixers[-1])
+        for kind, alike in by_kind.items():
+            if reason := adapter(kind, "loop").fallback_reason(alike):
+                return str(reason)
+        mesh = sharded.mesh_of(view) if self._binding.is_sharded else None
+        group = None if mesh is None else mesh.get_group()
+        return Snapshot(decoder, view, kernels, like, list(weights), mixers, group)
+
+
+class Rebinder:
+    """Merging an adapter or resizing the embeddings calls for a new binding, which this makes."""
+
+    def __init__(self, patch: Patch, name: str, model: Any, context: Context) -> None:
+        """`name` is that of the model's `generate` in the patch's report."""
+        self._name, self._context, self._layout = name, context, _layout(model)
+        self.bound = self._bind(patch, model)
+        self._probed: dict[Decoder, str | None] = {}
+
+    def inspect(self, patch: Patch, model: Any) -> Snapshot | str:
+        found = self._inspect(self.bound, model)
+        # Only a call that would fall back pays for this, and each layout is bound only once.
+        if isinstance(found, str) and (layout := _layout(model)) != self._layout:
+            self._layout, bound = layout, self._bind(patch, model)
+            # The last one that worked may serve a copy, or this model once its adapter is gone.
+            if isinstance(self.bound, str) or not isinstance(bound, str):
+                self.bound = bound
+                return self._inspect(bound, model)
+        return found
+
+    def _bind(self, patch: Patch, model: Any) -> BoundModel | str:
+        try:
+            bound = BoundModel(model, self._context)
+        except (UnsupportedError, AttributeError) as reason:  # a part may be for another release
+            if self._name not in patch.swapped:
+                patch.left[self._name] = str(reason)
+            return str(reason)
+        patch.left.pop(self._name, None)
+        patch.swapped[self._name] = bound.kernels.names
+        return bound
+
+    def _inspect(self, bound: BoundModel | str, model: Any) -> Snapshot | str:
+        if isinstance(found := bound if isinstance(bound, str) else bound.inspect(model), str):
+            return found
+        if found.decoder not in (probed := self._probed):
+            probed = self._probed = {found.decoder: probe.mismatch(found)}
+        return probed[found.decoder] or found
+
+
+def _layout(model: Any) -> list[object]:
+    """What decides whether a decoder binds, and with which kernels."""
+    return [
+        (
+            (type(module), guard.watchers(module), adapters.fallback_reason(module)),
+            [(p.shape, p.dtype, p.device) for p in module._parameters.values() if p is not None],
+        )
+        for module in model.modules()
+    ]
+
+
+def _drops_cache(layer: Any) -> bool:
+    """Older releases checkpoint in `__call__`, also without gradients."""
+    checkpoints = layer.training and layer.gradient_checkpointing
+    return bool(checkpoints and type(layer).__call__ is not nn.Module.__call__)

@@ -1,0 +1,136 @@
+"""A model's `generate`: transformers prepares the call, and the loop is its decoding method."""
+
+import copy
+import inspect
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...decoder import Decoder
+from ...engine import Snapshot
+from ...engine.store import Store
+from ...report import Patch
+from .. import guard
+from ..guard import CACHE_NAMES
+from ..swap import Forward
+from ..walk import Walk
+from . import caches, callbacks, loop
+from .binding import Rebinder
+from .sampler import Sampler
+from .steps import Steps
+
+_MODES = ("greedy_search", "sample")
+# A step either takes these into account, or transformers uses them only for the prompt.
+_KNOWN_KEYWORDS = {
+    *(*CACHE_NAMES, "attention_mask", "position_ids", "use_cache", "logits_to_keep"),
+    *("inputs_embeds", "token_type_ids", "mm_token_type_ids", "mm_encoder_outputs"),
+    *("pixel_values", "image_sizes", "image_grid_thw"),
+    *("pixel_values_videos", "video_grid_thw", "second_per_grid_ts"),
+}
+
+
+def swap_all(walk: Walk) -> None:
+    """A model that the loop cannot serve at all still has its calls counted."""
+    patch, mixin = walk.patch, ("transformers.generation.utils", "GenerationMixin")
+    for model, path in walk.names.items():
+        if mixin not in [(kind.__module__, kind.__name__) for kind in type(model).__mro__]:
+            continue
+        name = f"{path}.generate".removeprefix(".")
+        if "generate" in vars(model):
+            patch.left[name] = "it has been replaced already"
+        elif isinstance(walk.context.part_of(model), Decoder):
+            generate = Generate(Rebinder(patch, name, model, walk.context))
+            Forward(patch, model, generate, "generate").install()
+            Forward(patch, model, _mode_keywords, "_extract_generation_mode_kwargs").install()
+        else:
+            patch.left[name] = reason = f"no architecture describes {type(model).__name__}"
+            Forward(patch, model, partial(_original, reason), "generate").install()
+
+
+def _original(reason: str, patch: Patch, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    patch.count_fallback(model, reason)
+    return type(model).generate(model, *arguments, **keywords)
+
+
+def _mode_keywords(patch: Patch, model: Any, /, method: Any, *others: Any) -> Any:
+    """transformers gives a custom decoding method neither the streamer nor the tokenizer."""
+    is_ours = isinstance(getattr(getattr(method, "func", None), "__self__", None), Generate)
+    return type(model)._extract_generation_mode_kwargs(model, None if is_ours else method, *others)
+
+
+class Generate:
+    def __init__(self, rebinder: Rebinder) -> None:
+        self._rebinder, self._sessions = rebinder, Store()
+
+    def __call__(self, patch: Patch, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if reason := guard.context() or _unusual_mode(model, arguments, keywords):
+            return _original(reason, patch, model, *arguments, **keywords)
+        keywords["custom_generate"] = partial(self._decode, patch)
+        return type(model).generate(model, *arguments, **keywords)
+
+    def _decode(self, patch: Patch, model: Any, input_ids: torch.Tensor, /, **given: Any) -> Any:
+        keywords = dict(given)
+        processors, criteria = keywords.pop("logits_processor"), keywords.pop("stopping_criteria")
+        config, streamer = keywords.pop("generation_config"), keywords.pop("streamer", None)
+        snapshot = self._serve(patch, model, input_ids, config, keywords)
+        if isinstance(snapshot, str):
+            patch.count_fallback(model, snapshot)
+            return type(model)._sample(model, input_ids, **given)
+
+        bound: Any = self._rebinder.bound
+        custom, longest = callbacks.find_custom(processors, criteria, streamer), criteria.max_length
+        sampler = Sampler(patch, snapshot.kernels[snapshot.decoder.sampling], processors, config)
+        models = (model, snapshot, lambda: guard.context() or bound.inspect(model))
+        with torch.cuda.device(input_ids.get_device()):
+            steps = Steps(patch, *models, self._sessions, keywords, longest or 2**30, custom)
+            sequences = loop.run(steps, sampler, input_ids, criteria, config, streamer)
+        if not config.return_dict_in_generate:
+            return sequences
+        from transformers.generation.utils import GenerateDecoderOnlyOutput
+
+        outputs: Any = {"scores": sampler.scores, "logits": sampler.logits, **steps.cache}
+        return GenerateDecoderOnlyOutput(sequences=sequences, **outputs)  # type: ignore[arg-type]
+
+    def _serve(
+        self, patch: Patch, model: Any, input_ids: torch.Tensor, config: Any, keywords: Any
+    ) -> Snapshot | str:
+        """Or why the loop cannot serve this call."""
+        found = _unusual_call(input_ids, config, keywords) or self._rebinder.inspect(patch, model)
+        if isinstance(found, str):
+            return found
+        cache = next((keywords[name] for name in CACHE_NAMES if name in keywords), None)
+        return caches.foreign_code(found, cache) or guard.tensors(found.like, input_ids) or found
+
+
+def _unusual_mode(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> str | None:
+    if torch.compiler.is_compiling():
+        return "generate itself is being compiled"
+    names = list(inspect.signature(type(model).generate).parameters)[1:-1]
+    given = {**dict(zip(names, arguments, strict=False)), **keywords}
+    if given.get("custom_generate") is not None or len(arguments) >= len(names):
+        return "it has a custom_generate"
+    # As transformers merges them, but without its checks, which take milliseconds.
+    config = copy.copy(model.generation_config)
+    sources = (config._get_default_generation_params(), vars(model.generation_config))
+    for source in (*sources, getattr(given.get("generation_config"), "__dict__", {})):
+        vars(config).update((name, value) for name, value in source.items() if value is not None)
+    vars(config).update(given)
+    mode = config.get_generation_mode(given.get("assistant_model")).value
+    return None if mode in _MODES else f"it is a {mode.replace('_', ' ')}"
+
+
+def _unusual_call(input_ids: torch.Tensor, config: Any, keywords: dict[str, Any]) -> str | None:
+    """It takes out of `keywords` what is not meant for the model."""
+    keywords.pop("tokenizer", None)
+    if keywords.pop("synced_gpus", False) or config.is_assistant:
+        return "it must keep in step with other GPUs or another model"
+    if config.output_attentions or config.output_hidden_states:
+        return "it returns attentions or hidden states"
+    given = (name for name, value in keywords.items() if value is not None and value is not False)
+    if unknown := set(given) - _KNOWN_KEYWORDS:
+        return f"it passes {', '.join(sorted(unknown))} to the model"
+    if not keywords.get("use_cache"):
+        return "it does not use a DynamicCache"
+    has_positions = keywords.get("position_ids") is not None and len(input_ids) > 0
+    return None if has_positions else "it has no positions"

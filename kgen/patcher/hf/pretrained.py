@@ -1,0 +1,41 @@
+"""Lets transformers build or load a model with plain weights. No code that comes with it runs."""
+
+from typing import Any
+
+import torch
+import transformers
+
+
+def from_config(config: Any, dtype: torch.dtype | None, device: str) -> Any:
+    """With random weights, or on "meta" with none. The dtype is the config's unless it is given."""
+    dtype = dtype or config.dtype or config.get_text_config().dtype or torch.float32
+    with torch.device(device):
+        return _class_of(config)._from_config(config, dtype=dtype).eval()
+
+
+def load(source: Any, device: Any, dtype: torch.dtype | None, revision: str | None) -> Any:
+    """`from_pretrained`, but it refuses what that would only warn of."""
+    options: Any = {"revision": revision, "trust_remote_code": False}
+    config = transformers.AutoConfig.from_pretrained(source, **options)
+    keys = ("quantization_config", "compression_config")
+    if any(getattr(each, key, None) for each in (config, config.get_text_config()) for key in keys):
+        raise ValueError(f"{source}: is quantized; `kgen init --model` makes a folder for that")
+    device = ("cuda" if torch.cuda.is_available() else "cpu") if device is None else device
+    model, report = _class_of(config).from_pretrained(
+        source, dtype=dtype or "auto", use_safetensors=True, output_loading_info=True, **options
+    )
+    for kind in ("missing", "unexpected"):
+        for name in sorted(report[f"{kind}_keys"]):
+            raise ValueError(f"{source}: the tensor {name} is {kind}")
+    return model.to(device)
+
+
+def _class_of(config: Any) -> Any:
+    """The one that it names, or else one that generates if there is any."""
+    named = (getattr(transformers, name, None) for name in config.architectures or ())
+    own = [kind for kind in named if getattr(kind, "config_class", None) is type(config)]
+    tasks = ("MODEL_FOR_CAUSAL_LM", "MODEL_FOR_IMAGE_TEXT_TO_TEXT", "MODEL")
+    mappings = (getattr(transformers, f"{task}_MAPPING") for task in tasks)
+    for kind in own or (each[type(config)] for each in mappings if type(config) in each):
+        return kind[0] if isinstance(kind, tuple | list) else kind
+    raise ValueError(f"transformers has no model of the type {config.model_type}")

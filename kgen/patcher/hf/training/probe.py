@@ -1,0 +1,42 @@
+"""The probe of a language model's head and its loss."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ... import probes
+from ...decoder import Scaling
+from ...probes import BATCH, HIDDEN, TOKENS, VOCABULARY
+
+IGNORED = -100
+
+
+def probe(scaling: Scaling, loss: Callable[..., Any], model: Any) -> None:
+    """From the last hidden states to the loss, with each argument that the kernel takes over."""
+    backbone, head = _Backbone(), probes.Linear(HIDDEN, VOCABULARY, bias=False)
+    twin = probes.small(model, model=backbone, lm_head=head, return_dict=True)
+    twin.training, twin.loss_function = True, loss
+    labels = torch.tensor([[1, 0, IGNORED], [3, VOCABULARY - 1, 5]])
+    shifted = torch.cat([labels[:, 1:], torch.full((BATCH, 1), IGNORED)], 1)
+    calls: list[dict[str, Any]] = [{}, {"num_items_in_batch": 7}, {"shift_labels": labels}]
+    for gain, given in zip((1.0, 100.0, 10.0), calls, strict=True):
+        backbone.states = probes.random(BATCH, TOKENS, HIDDEN) * gain
+        logits, targets = scaling.apply(head(backbone.states)), given.get("shift_labels", shifted)
+        kept = targets != IGNORED
+        total = -logits.log_softmax(-1)[kept].gather(1, targets[kept][:, None]).sum()
+        output = twin(input_ids=labels.clamp(min=0), labels=labels, **given)
+        if type(output).__name__ != "CausalLMOutputWithPast":
+            raise probes.MismatchError(f"it returns a {type(output).__name__}")
+        expected = total / given.get("num_items_in_batch", kept.sum())
+        probes.require_close("its loss", output.loss[None], expected[None])
+
+
+class _Backbone(nn.Module):
+    states: torch.Tensor
+
+    def forward(self, *_: Any, **__: Any) -> Any:
+        outputs = sys.modules["transformers.modeling_outputs"]
+        return outputs.BaseModelOutputWithPast(last_hidden_state=self.states)

@@ -1,0 +1,52 @@
+"""The format of FP8, int4 and int8 weights that stay packed."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..kernels import Entry
+from ..parts import Binder
+from ..quantized.modules import PackedLinear
+from ..tracing import untraced
+from . import Linear
+
+_FEWEST_FP8_ROWS = 512  # fewer need narrower tiles, or a split of K, which cannot round a result
+
+
+class Packed(Linear):
+    def bind(self, binder: Binder) -> None:
+        module = binder.module
+        self.n, self.k, self.dtype = module.out_features, module.in_features, module.dtype
+        self._packing, self.has_bias = module.packing, module.bias is not None
+        self.form = (module.packing, module.order_digest, module.scales.dtype)
+        self.row_block = module.packing.scale_rows
+        self.takes_fp8 = module.packing.suits_fp8_cores(self.k)
+        names = ("packed", "scales", "zeros", "order", "bias")
+        self.names = [name for name in names if getattr(module, name) is not None]
+        settings = ("packing", "order_digest", "in_features", "out_features")
+        binder.claim(*settings, weights=["zeros", "bias"], others=["packed", "scales", "order"])
+
+    def entry(self, dense: Entry) -> Entry:
+        return dense | {"family": "quantized_gemm", **self._packing.parameters}
+
+    def operands(self, modules: Sequence[Any]) -> list[Any]:
+        found = super().operands(modules)
+        if len(modules) > 1 and "order" in self.names:  # which they all share
+            found[self.names.index("order")] = modules[0].order
+        return found
+
+    def gains_from_fp8(self, x: torch.Tensor) -> bool:
+        return x.numel() >= _FEWEST_FP8_ROWS * x.shape[-1] and _has_fp8_cores(x.get_device())
+
+
+@untraced
+def _has_fp8_cores(gpu: int) -> bool:
+    return gpu >= 0 and torch.version.hip is None and _capability(gpu) >= (8, 9)
+
+
+_capability = functools.cache(torch.cuda.get_device_capability)
+
+MODULE = PackedLinear.__module__
+PARTS = {"PackedLinear": Packed()}

@@ -1,0 +1,85 @@
+"""Linear layers of one input, with the norm before them and the gating or the add after them."""
+
+import copy
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..errors import UnsupportedError
+from ..kernels import Entry, Launch
+from ..norm import RMSNorm
+from ..parts import Binder
+from . import Linear, sharded
+
+
+class Projection:
+    """One launch that reads each weight where it lies, or one for each if their formats differ."""
+
+    def __init__(
+        self,
+        binder: Binder,
+        *names: str,
+        norm: RMSNorm | None = None,
+        activation: str | None = None,
+        alpha: float | None = None,
+        split: sharded.Split | None = None,
+        early_loads: bool = True,
+    ) -> None:
+        """`names` are children of the binder's module. An empty one is that module itself.
+
+        With an `activation`, it gives `activation(first half) * second half` if `is_gated`. With
+        `alpha`, it gives `residual + alpha * product`. `split` says how several GPUs share it.
+        """
+        linears = [binder[name].bind(Linear) for name in names]
+        self.linear, self.widths = linears[0], [linear.n for linear in linears]
+        self.n, self.k, self._names, self._alpha = sum(self.widths), linears[0].k, names, alpha
+        if len({(linear.k, linear.has_bias) for linear in linears}) > 1:
+            raise UnsupportedError(f"its {', '.join(names)} differ in width or in their biases")
+        entry: Entry = {"family": "gemm", "n": self.n, "k": self.k}
+        entry |= {"bias": True} if self.linear.has_bias else {}
+        entry |= {"early_loads": True} if early_loads else {}
+        entry |= {"prologue": "rmsnorm", **norm.parameters} if norm else {}
+        ends = [self.n // 2] if activation else self.widths[:-1]
+        is_alike = len({linear.form for linear in linears}) == 1
+        self.is_fused = is_alike and not any(end % self.linear.row_block for end in ends)
+        if self.is_fused and activation:
+            entry["epilogue"] = f"{activation}_mul"
+        elif alpha is not None:
+            entry |= {"epilogue": "add"} | ({} if alpha == 1 else {"alpha": alpha})
+
+        self._split = None
+        if (ranks := sharded.ranks(binder[names[0]])) > 1:
+            if split is None or any(linear.form for linear in linears):
+                raise UnsupportedError(f"no kernel takes shards of its {', '.join(names)}")
+            self._split, entry = split, split.entry(entry, self.members(binder.module), ranks)
+            binder.binding.is_sharded = True
+        self.is_gated, self._entry = entry.get("epilogue", "").endswith("_mul"), entry
+        if self.is_fused:
+            self._kernels = [binder.kernel(use=", ".join(names), **self.linear.entry(entry))]
+        else:
+            self._linears, self._kernels = linears, []
+            for name, linear in zip(names, linears, strict=True):
+                self._kernels.append(binder[name].kernel(**linear.entry(entry | {"n": linear.n})))
+
+    def __call__(self, launch: Launch, module: Any, x: Any, last: Any = None) -> Any:
+        """`x` may be a tuple with its scales. `last` is the norm's weight, or the residual."""
+        inputs, others = x if isinstance(x, tuple) else (x,), () if last is None else (last,)
+        members = self.members(module)
+        if self._split is not None:
+            product = partial(launch, self._kernels[0])
+            return self._split.run(product, members, x, others, self._alpha)
+        if self.is_fused:
+            return launch(self._kernels[0], *inputs, *self.linear.operands(members), *others)
+        launches = zip(self._kernels, self._linears, members, strict=True)
+        return torch.cat([launch(k, x, *own.operands([m]), *others) for k, own, m in launches], -1)
+
+    def for_many_rows(self, binder: Binder, **parameters: Any) -> "Projection":
+        """The same, through a kernel that has these further parameters."""
+        twin, entry = copy.copy(self), self.linear.entry(self._entry) | parameters
+        entry.pop("early_loads", None)
+        twin._kernels = [binder.kernel(use=f"{', '.join(self._names)}, for many rows", **entry)]
+        return twin
+
+    def members(self, module: Any) -> list[Any]:
+        return [module._modules[name] if name else module for name in self._names]

@@ -1,0 +1,171 @@
+"""Causal attention with grouped queries and RoPE, over a KV cache."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from .. import rope
+from ..batch import Batch
+from ..errors import UnsupportedError
+from ..kernels import Launch
+from ..linear import sharded
+from ..linear.projection import Projection
+from ..norm import RMSNorm
+from ..parts import Binder, tensor
+from ..state.kv_cache import KVCache
+from . import Mixer, Settings
+
+
+class Rope(NamedTuple):
+    layer_type: str | None  # empty if all layers take the same, and None for no rotation
+    dim: int
+    scales_queries: bool
+
+
+@dataclass
+class Attention(Mixer):
+    """The defaults describe Llama."""
+
+    qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # or one that has them all
+    qk_norm: Literal["head", "all"] | None = None  # over each head, or over all heads at once
+    rope: Literal["halves", "pairs"] = "halves"
+    rope_by_layer_type: bool = False
+    partial_rope: str | None = None  # the rotary embedding's class, if it may turn part of a head
+    # Which layers have config.sliding_window: all, or those that its layer_types name.
+    windows: Literal["all", "layer_types"] | None = None
+    names_window: bool = True  # to the attention function, and not only through the mask
+    soft_cap: str | None = None  # the attribute that caps the scores
+    # From the module and position ids to a factor for each query, as `[batch, 1, tokens, 1]`.
+    query_scales: Callable[[Any, torch.Tensor], torch.Tensor] | None = None
+    dropouts: Sequence[str] = ()
+
+    kind = "attention"
+
+    def bind(self, binder: Binder, norm: RMSNorm | None, alpha: float | None) -> None:
+        config, head_dim, ranks = (
+            binder.module.config,
+            binder.module.head_dim,
+            sharded.ranks(binder),
+        )
+        heads, kv_heads, n = config.num_attention_heads, config.num_key_value_heads, None
+        # Each GPU then has every head, since a shard cuts across them or a norm spans them.
+        gathers = len(self.qkv) == 1 or self.qk_norm == "all"
+        if ranks > 1 and not gathers:
+            if heads % ranks or (kv_heads % ranks and ranks % kv_heads):
+                counts = f"num_attention_heads = {heads} and num_key_value_heads = {kv_heads}"
+                raise UnsupportedError(f"{ranks} GPUs cannot share {counts} evenly")
+            # With more GPUs than key heads, each has a copy of one.
+            heads, kv_heads = heads // ranks, max(kv_heads // ranks, 1)
+            n = (heads + 2 * kv_heads) * head_dim
+        self._qkv = Projection(binder, *self.qkv, norm=norm, split=sharded.Columns(gathers, n))
+        self._o = Projection(binder, "o_proj", alpha=alpha, split=sharded.Rows(gathers))
+        queries, keys = self._o.k, (self._qkv.n - self._o.k) // 2
+        if self._qkv.widths not in ([queries, keys, keys], [queries + 2 * keys]):
+            raise UnsupportedError("its projections do not fit together in size")
+        if n is None:  # by its weights, which may have been pruned
+            heads, kv_heads = queries // head_dim, keys // head_dim
+        entry = self.bind_rope(binder, self._qkv.k, heads, kv_heads)
+        entry |= {"append": True, "early_loads": True}
+        entry |= {"query_scales": True} if self.query_scales else {}
+        self._step = binder.kernel("decode_attention", "a decode step", True, **entry)
+
+    def bind_rope(self, binder: Binder, hidden: int, heads: int, kv_heads: int) -> dict[str, Any]:
+        """All but the projections, which may then be any modules. Returns RoPE's parameters."""
+        module, self.hidden = binder.module, hidden
+        binder.claim("head_dim", "scaling", "layer_idx", "use_rope", *filter(None, [self.soft_cap]))
+        self.modeling, self.counts = sys.modules[type(module).__module__], (heads, *[kv_heads] * 2)
+        self.head_dim = self.rotary_dim = module.head_dim
+        self.cached_per_token = 2 * kv_heads * self.head_dim
+        entry = {"heads": heads, "kv_heads": kv_heads, "head_dim": self.head_dim, "rope": self.rope}
+        if self.partial_rope:  # each rope_type makes its own use of partial_rotary_factor
+            with torch.device("cpu"):
+                rotary = getattr(self.modeling, self.partial_rope)(module.config)
+            self.rotary_dim = 2 * len(rotary.inv_freq)
+        entry |= {} if self.rotary_dim == self.head_dim else {"rotary_dim": self.rotary_dim}
+        self.norms = ("q_norm", "k_norm") if self.qk_norm else ()
+        if self.norms:
+            first, second = (binder[name].bind(RMSNorm).parameters for name in self.norms)
+            if first != second:
+                raise UnsupportedError("the norms of its queries and its keys differ in eps")
+            entry |= {"qk_norm": self.qk_norm, **first}
+        self._rope = binder.kernel("rope", "RoPE on many tokens", **entry)
+        return entry
+
+    def settings(self, module: Any) -> Settings:
+        config = module.config
+        has_types = self.windows == "layer_types" or self.rope_by_layer_type
+        layer_type = config.layer_types[module.layer_idx] if has_types else ""
+        has_window = self.windows == "all" or (self.windows and layer_type == "sliding_attention")
+        # Where transformers lets SDPA run such a model at all, it leaves the cap out.
+        cap = self.soft_cap if config._attn_implementation != "sdpa" else None
+        turned = layer_type if self.rope_by_layer_type else ""
+        kind = Rope(turned if _rotates(module) else None, self.rotary_dim, bool(self.query_scales))
+        window = (has_window and config.sliding_window) or 0
+        return Settings(window, kind, (cap and getattr(module, cap)) or 0.0)
+
+    def tables(self, module: Any, settings: Any, rotary: Any, like: Any, positions: Any) -> Any:
+        if settings.positions.layer_type is None:  # the step then turns by no angle
+            ones = like.new_ones(*positions.shape[-2:], self.rotary_dim // 2)
+            found = [ones, ones * 0]
+        else:
+            found = rope.cos_sin(rotary, like, settings.positions.layer_type, positions)
+        if self.query_scales:  # rounded as the module does
+            found.append(self.query_scales(module, positions)[:, 0, :, 0].to(like.dtype))
+        return found
+
+    def new_state(self, sequences: int, slots: int, like: torch.Tensor) -> KVCache:
+        return KVCache(like, (sequences, self.counts[1], slots, self.head_dim))
+
+    def can_prefill(self, settings: Settings, tokens: int) -> bool:
+        """Only if it is causal and nothing more, since that attention is torch's."""
+        return not (settings.soft_cap or self.query_scales or 0 < settings.window < tokens)
+
+    def project(self, launch: Launch, module: Any, x: torch.Tensor, norm: Any) -> Any:
+        return self._qkv(launch, module, x, norm)
+
+    def mix(self, launch: Launch, module: Any, qkv: Any, cache: KVCache, batch: Batch) -> Any:
+        settings, past = self.settings(module), batch.past
+        tables = batch.tables[settings.positions]
+        if past is None:
+            return self._prefill(launch, module, qkv, cache, batch, tables)
+        held = (*cache.tensors, past.starts[settings.window], past.lengths)
+        turn = (past.entries, *[table.flatten(0, 1) for table in tables], *self._weights(module))
+        options = {"window": settings.window, "soft_cap": settings.soft_cap}
+        return launch(self._step, qkv, *held, *turn, module.scaling, **options)[0].flatten(1)
+
+    def output(self, launch: Launch, module: Any, mixed: torch.Tensor, residual: Any) -> Any:
+        return self._o(launch, module, mixed, residual)
+
+    def heads(self, qkv: torch.Tensor) -> Sequence[torch.Tensor]:
+        """From `[batch, tokens, all]` to q, k and v as `[batch, tokens, heads, head_dim]`."""
+        shape = (*qkv.shape[:2], sum(self.counts), self.head_dim)
+        return qkv.view(shape).split_with_sizes(self.counts, 2)
+
+    def rotated(self, launch: Launch, module: Any, q: Any, k: Any, cos: Any, sin: Any) -> Any:
+        if not _rotates(module):
+            return q, k
+        return launch(self._rope, q, k, cos, sin, *[w.to(q.dtype) for w in self._weights(module)])
+
+    def _prefill(
+        self, launch: Launch, module: Any, qkv: Any, cache: KVCache, batch: Batch, tables: Any
+    ) -> torch.Tensor:
+        qkv = qkv.view(batch.sequences, batch.tokens, -1)
+        if batch.is_padding is not None:  # attention gives it a weight of 0, but 0 * inf is NaN
+            qkv[:, -len(batch.is_padding) :].masked_fill_(batch.is_padding[:, None], 0)
+        q, k, v = self.heads(qkv)
+        q, k, v = (t.transpose(1, 2) for t in (*self.rotated(launch, module, q, k, *tables), v))
+        cache.begin(k, v)
+        scale = module.scaling
+        y = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+        return y.transpose(1, 2).reshape(batch.sequences * batch.tokens, -1)
+
+    def _weights(self, module: Any) -> list[torch.Tensor]:
+        return [tensor(module._modules[name], "weight") for name in self.norms]
+
+
+def _rotates(module: Any) -> bool:
+    return bool(module.__dict__.get("use_rope", True))

@@ -1,0 +1,169 @@
+"""A model's manifest entries, from a dry run of `kgen.patch` on the meta device."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from kgen.kit.dtypes import DType
+from kgen.kit.errors import KgenError, within
+from kgen.patcher.errors import UnsupportedError
+from kgen.patcher.features import FEATURES
+from kgen.patcher.hf.context import Context
+from kgen.patcher.hf.walk import Walk
+from kgen.patcher.kernels import Entry as Keys
+from kgen.patcher.kernels import Found, KernelSet
+from kgen.patcher.layer import Layer
+from kgen.patcher.parts import Binder, Table, find, table_of
+from kgen.patcher.report import Patch
+from kgen.planner import building, random_packing
+from kgen.planner.config import Document
+from kgen.runtime import features
+from kgen.specs import spec
+from kgen.workspace.starter import Entry
+
+_WHOLE = ("hf.modules.own", "hf.generation.generate", "hf.layers")
+_SINGLE = tuple(name for name in FEATURES if name.startswith("hf.modules."))
+
+
+class Plan(NamedTuple):
+    entries: Sequence[Entry]
+    architectures: Sequence[str] = ()
+    left: Sequence[str] = ()  # what gets no kernel
+
+
+def plan(
+    document: Document, root: Path, ranks: int = 1, trains: bool = False, fallbacks: bool = False
+) -> Plan:
+    """`ranks` GPUs share each GEMM. `fallbacks` adds kernels for the modules of whole layers."""
+    model, described = building.build(document, "meta"), features.described(root)
+    if document.scheme:
+        with within(document.source):
+            random_packing.pack(model, document.scheme.packing_of, torch.device("meta"))
+    run = _DryRun(model, table_of(features.everything(root)), root, ranks)
+    whole = run.walk(*_WHOLE)
+    if run.errors:
+        raise KgenError(f"{document.source}: {run.errors[0]}")
+    if ranks > 1 and "generate" not in whole.swapped:
+        reason = whole.left.get("generate", "it does not generate")
+        raise KgenError(f"--tp {ranks} is not for this {document.model_type}: {reason}")
+    layers = [name for name, each in model.named_modules() if isinstance(run.part_of(each), Layer)]
+    is_served = ranks > 1 or (bool(layers) and whole.swapped.keys() >= {*layers})
+    single = _SINGLE if fallbacks or document.has_adapter or not is_served else ()
+    single = tuple(name for name in single if ranks == 1 or name.endswith(("norms", "residual")))
+    reached = run.walk(*single)
+    if document.has_adapter and ranks == 1:
+        run.walk("hf.modules.linears", remark="Under an adapter: ")
+    if _give_own_orders(model):
+        run.walk(*_WHOLE, *single, remark="If their orders differ: ")
+    if trains:
+        _add_training(run, document)
+    _add_transposed(run, document)
+    if not run.entries:
+        raise KgenError(f"{document.source}: has no norm or linear layer that a kernel serves")
+
+    left = [] if layers else _count_by_class(model, reached.left)
+    if layers and not single and hasattr(model.config, "text_config"):
+        left.append("all but its language model")
+    if "generate" in whole.left:
+        left.append(f"generate's loop, since {whole.left['generate']}")
+    tables = {name: table_of([file]) for name, file in described.items()}
+    used = [name for name, t in tables.items() if any(find(t, m) for m in model.modules())]
+    entries = [Entry("; ".join(uses), keys) for uses, keys in run.entries.values()]
+    return Plan(entries, used, left)
+
+
+class _DryRun(Context):
+    """It notes each kernel that a swap would run, and runs none."""
+
+    def __init__(self, model: Any, table: Table, root: Path, ranks: int) -> None:
+        super().__init__(self, table)
+        self.model, self._root, self._ranks = model, root, ranks
+        self.entries: dict[str, tuple[dict[str, None], Keys]] = {}  # with their uses, by name
+        self.errors: list[str] = []
+        self._keys: dict[str, Keys] = {}
+        self._uses: dict[str, str] = {}  # as their parts put them
+
+    def find(self, family: str, **parameters: Any) -> Found:
+        is_implied = dict.fromkeys(("weight_dtype", "out_dtype"), parameters["dtype"])
+        kept = {k: v for k, v in parameters.items() if is_implied.get(k, ...) != v}
+        try:
+            name = spec.parse(keys := {"family": family, **kept}, root=self._root).name
+        except KgenError as error:
+            self.errors.append(f"needs a kernel that {family} cannot give: {error}")
+            raise UnsupportedError(self.errors[-1]) from None
+        self._keys[name] = keys
+        return Found(name, print)
+
+    def binder(self, module: Any, ranks: int | None = None) -> Binder:
+        return super().binder(module, ranks or self._ranks)
+
+    def require_plain(self, tensors: Iterable[torch.Tensor], offloaded: bool = False) -> None:
+        """They are all on the meta device."""
+
+    def kernel_set(self, uses: Mapping[str, str], dtype: torch.dtype) -> KernelSet:
+        for wanted, use in uses.items():
+            self._uses.setdefault(self.kernels.require(wanted, dtype=dtype).name, use)
+        return super().kernel_set(uses, dtype)
+
+    def walk(self, *names: str, remark: str = "", training: bool = False) -> Patch:
+        with Walk(self.model, self, Patch(), training, False).run(
+            features.built_in(*names)
+        ) as done:
+            planned = set(self.entries)
+            for module, kernels in done.swapped.items():
+                for name in (name for name in kernels.split(", ") if name not in planned):
+                    self.add(remark + _any_layer(self._uses.get(name, module)), self._keys[name])
+        return done
+
+    def add(self, use: str, keys: Keys) -> None:
+        name = self.find(**keys).name
+        self.entries.setdefault(name, ({}, self._keys[name]))[0][use] = None
+
+
+def _give_own_orders(model: Any) -> bool:
+    """Only the tensors show whether the projections of one input share their activation order."""
+    ordered = {n: m for n, m in model.named_modules() if getattr(m, "order", None) is not None}
+    for name, module in ordered.items():
+        module.order_digest = name
+    return bool(ordered)
+
+
+def _add_training(run: _DryRun, document: Document) -> None:
+    """Under autocast the weights and the residual stream are float32, and a branch is not."""
+    done = run.walk("hf.training.swaps", remark="Training: ", training=True)
+    reasons = [reason for reason in done.left.values() if "backward pass" in reason]
+    if reasons or not done.swapped:
+        reason = reasons[0] if reasons else f"no architecture describes {document.model_type}"
+        raise KgenError(f"--training: {reason}")
+    trained = [k for _, k in run.entries.values() if k["family"] == "rmsnorm" and "backward" in k]
+    for keys in (keys for keys in trained if "epilogue" not in keys):
+        run.add("Training: the norms of float32 weights", keys | {"dtype": DType.FLOAT32})
+        if any("epilogue" in each for each in trained):
+            out_dtype = DType.FLOAT32 if "rounding" in keys else keys["dtype"]
+            dtypes = {"weight_dtype": DType.FLOAT32, "out_dtype": out_dtype}
+            run.add("Training: the norms after a branch, under autocast", keys | dtypes)
+
+
+def _add_transposed(run: _DryRun, document: Document) -> None:
+    """GPT-2's linear layers, whose kernels its users call themselves."""
+    for path, module in run.model.named_modules():
+        if type(module).__name__ != "Conv1D":
+            continue
+        if document.scheme and document.scheme.packing_of(path):
+            raise KgenError(f"{document.source}: {path} is a quantized Conv1D, not a Linear")
+        k, n = module.weight.shape
+        keys = {"family": "gemm", "n": n, "k": k, "bias": True, "dtype": document.dtype}
+        run.add(f"{_any_layer(path)} (patch leaves it: pass weight.T.contiguous())", keys)
+
+
+def _count_by_class(model: Any, paths: Iterable[str]) -> list[str]:
+    kinds = Counter(type(model.get_submodule(path)).__name__ for path in paths)
+    return [f"{count} {kind}" for kind, count in kinds.most_common()]
+
+
+def _any_layer(path: str) -> str:
+    return re.sub(r"(?<=\.)\d+\b", "*", path)

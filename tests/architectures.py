@@ -1,0 +1,25 @@
+"""The built-in architectures, by the model_type of a model that generates text from text."""
+
+from kgen.patcher.decoder import Decoder
+from kgen.patcher.ffn.experts import Mixture
+from kgen.patcher.hf.context import Context
+from kgen.patcher.parts import table_of
+from kgen.runtime import features
+from kgen.runtime.sources import JustInTime
+
+PARTS = {
+    "gemma3_text" if name == "gemma3" else name: list(file.PARTS.values())
+    for name, file in features.described(None).items()
+}
+CAUSAL = [
+    name
+    for name, parts in PARTS.items()
+    if any(isinstance(part, Decoder) and part.is_text_only for part in parts)
+]
+SPARSE = [name for name in CAUSAL if any(isinstance(part, Mixture) for part in PARTS[name])]
+DENSE = [name for name in CAUSAL if name not in SPARSE]
+MULTIMODAL = ["gemma3", "mistral3", "qwen2_5_vl", "qwen3_vl"]
+
+
+def context():
+    return Context(JustInTime(), table_of(features.everything(None)))
