@@ -13,24 +13,24 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBl
 import kgen
 from kgen.patcher.quantized.experts import PackedExperts
 from kgen.patcher.quantized.modules import PackedWeight
-from kgen.patcher.quantized.packing import Packing
+from kgen.patcher.quantized.scheme import Scheme
 from kgen.runtime import timing
 
 CONFIG = {"hidden_size": 2048, "moe_intermediate_size": 768, "norm_topk_prob": True}
-PACKINGS = {"FP8": Packing("fp8", 128, 128), "int4": Packing("int4", 128)}
+PACKINGS = {"FP8": Scheme("fp8", 128, 128), "int4": Scheme("int4", 128)}
 # For each number of tokens, how many inputs take turns, so that no expert is found in L2.
 INPUTS = {1: 32, 4: 16, 16: 8, 256: 2, 4096: 2}
 ROUNDS = 15
 
 
-def packed_like(weight, packing):
+def packed_like(weight, scheme):
     experts, n, k = weight.shape
-    scales = torch.rand(experts, *packing.scales_shape(n, k)) * 0.004 + 0.002
-    if packing.is_integer:
+    scales = torch.rand(experts, *scheme.scales_shape(n, k)) * 0.004 + 0.002
+    if scheme.is_integer:
         words = torch.randint(-(2**31), 2**31, (experts, n, k // 8), dtype=torch.int32)
-        return PackedWeight(packing, words, scales.to(weight.dtype), None, None, weight.dtype)
+        return PackedWeight(scheme, words, scales.to(weight.dtype), None, None, weight.dtype)
     values = (5 * torch.randn_like(weight)).to(torch.float8_e4m3fn)
-    return PackedWeight(packing, values, scales, None, None, weight.dtype)
+    return PackedWeight(scheme, values, scales, None, None, weight.dtype)
 
 
 def blocks():
@@ -42,10 +42,10 @@ def blocks():
     theirs = {"grouped_mm": block, "batched_mm": copy.deepcopy(block)}
     theirs["batched_mm"].experts.config._experts_implementation = "batched_mm"
     ours = {name: copy.deepcopy(block) for name in ("bf16", *PACKINGS)}
-    for name, packing in PACKINGS.items():
+    for name, scheme in PACKINGS.items():
         weights = (block.experts.gate_up_proj, block.experts.down_proj)
         ours[name].experts = PackedExperts(
-            block.experts, *(packed_like(w, packing) for w in weights)
+            block.experts, *(packed_like(w, scheme) for w in weights)
         )
     return theirs, ours
 

@@ -42,7 +42,7 @@ def measure_model(job: ModelJob) -> Iterator[ModelRow]:
     model.generation_config.update(eos_token_id=None, pad_token_id=0)  # every row runs to the end
 
     # Without kernels a packed layer is unpacked for each call, which is no peer to time.
-    without = (TRANSFORMERS, COMPILED) if job.document.scheme else job.without
+    without = (TRANSFORMERS, COMPILED) if job.document.quant_config else job.without
 
     for batch in job.batches:
         prompt = torch.randint(1, model.lm_head.out_features, (batch, job.context), device="cuda")

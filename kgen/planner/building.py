@@ -12,14 +12,14 @@ _MOST_LAYERS = 4096
 
 def build(document: Document, device: str) -> Any:
     """With random weights, packed if its config says so, or on "meta" with none."""
-    if document.scheme is None or device == "meta":
+    if document.quant_config is None or device == "meta":
         return _build(document, device)
     import torch
 
-    from kgen.planner import random_packing
+    from kgen.planner import random_weights
 
     model = _build(document, "meta")
-    random_packing.materialize(model, document.scheme.packing_of, torch.device(device))
+    random_weights.materialize(model, document.quant_config.scheme_of, torch.device(device))
     return model
 
 

@@ -11,6 +11,7 @@ from kgen.kit.dtypes import DType
 from kgen.kit.errors import KgenError, describe_causes, within
 from kgen.patcher.hf.checkpoints import quant_methods
 from kgen.patcher.hf.checkpoints.errors import CheckpointError
+from kgen.patcher.hf.checkpoints.quant_config import QuantConfig
 from kgen.patcher.hf.checkpoints.repository import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -18,7 +19,6 @@ from kgen.patcher.hf.checkpoints.repository import (
     dtype_of_weights,
     is_hub_id,
 )
-from kgen.patcher.hf.checkpoints.scheme import Scheme
 
 _MAX_BYTES = 64 * 2**20  # a quantizer may list every expert
 
@@ -32,7 +32,7 @@ class Document:
     keys: Mapping[str, Any]  # in their normal spelling
     model_type: str
     dtype: DType
-    scheme: Scheme | None = None  # if it is quantized
+    quant_config: QuantConfig | None = None  # if it is quantized
     has_adapter: bool = False
 
 
@@ -51,17 +51,19 @@ def read(source: str, dtype: str | None = None, revision: str | None = None) -> 
         if not keys.get("model_type"):
             raise KgenError(f"has no model_type, which a transformers {CONFIG} needs")
         text_keys = fields.normalize_keys(keys.get("text_config") or {})
-        scheme = quant_methods.of_config(keys, repository.table if repository else lambda _: None)
+        quant_config = quant_methods.of_config(
+            keys, repository.table if repository else lambda _: None
+        )
         # transformers loads the whole model in the top level's dtype, if that names one.
         named = override.get("dtype") or _dtype(keys)
-        stored = repository.dtypes() if repository and (scheme or not named) else {}
+        stored = repository.dtypes() if repository and (quant_config or not named) else {}
         with within("dtype"):
             found = DType.parse(named or dtype_of_weights(stored) or _dtype(text_keys) or "float32")
-        if scheme and found == DType.FLOAT32:
+        if quant_config and found == DType.FLOAT32:
             raise KgenError("is quantized, which needs --dtype float16 or bfloat16")
-    if scheme and stored:
-        scheme = scheme.with_tensors(stored)
-    return Document(source, raw, keys, str(keys["model_type"]), found, scheme, has_adapter)
+    if quant_config and stored:
+        quant_config = quant_config.with_tensors(stored)
+    return Document(source, raw, keys, str(keys["model_type"]), found, quant_config, has_adapter)
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from kgen.patcher.kernels import Found, KernelSet
 from kgen.patcher.layer import Layer
 from kgen.patcher.parts import Binder, Table, find, table_of
 from kgen.patcher.report import Patch
-from kgen.planner import building, random_packing
+from kgen.planner import building, random_weights
 from kgen.planner.config import Document
 from kgen.runtime import features
 from kgen.specs import spec
@@ -40,9 +40,9 @@ def plan(
 ) -> Plan:
     """`ranks` GPUs share each GEMM. `fallbacks` adds kernels for the modules of whole layers."""
     model, described = building.build(document, "meta"), features.described(root)
-    if document.scheme:
+    if document.quant_config:
         with within(document.source):
-            random_packing.pack(model, document.scheme.packing_of, torch.device("meta"))
+            random_weights.pack(model, document.quant_config.scheme_of, torch.device("meta"))
     run = _DryRun(model, table_of(features.everything(root)), root, ranks)
     whole = run.walk(*_WHOLE)
     if run.errors:
@@ -153,7 +153,7 @@ def _add_transposed(run: _DryRun, document: Document) -> None:
     for path, module in run.model.named_modules():
         if type(module).__name__ != "Conv1D":
             continue
-        if document.scheme and document.scheme.packing_of(path):
+        if document.quant_config and document.quant_config.scheme_of(path):
             raise KgenError(f"{document.source}: {path} is a quantized Conv1D, not a Linear")
         k, n = module.weight.shape
         keys = {"family": "gemm", "n": n, "k": k, "bias": True, "dtype": document.dtype}

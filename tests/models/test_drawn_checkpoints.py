@@ -132,8 +132,9 @@ def test_a_checkpoint_loads_right_or_is_refused_by_name(maker, originals, tmp_pa
                 # Only the tensors show that a quantizer passed over a vision tower.
                 is_text = "language" in path or kind != "mistral3" or path == "lm_head"
                 found = {
-                    each.scheme.packing_of(path) for each in [planned, from_config][: 1 + is_text]
+                    each.quant_config.scheme_of(path)
+                    for each in [planned, from_config][: 1 + is_text]
                 }
-                assert found == {getattr(module, "packing", None)}, path
+                assert found == {getattr(module, "scheme", None)}, path
 
     check()

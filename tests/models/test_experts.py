@@ -13,7 +13,7 @@ import kgen as library
 from kgen.patcher.quantized import layout
 from kgen.patcher.quantized.experts import PackedExperts
 from kgen.patcher.quantized.modules import PackedWeight
-from kgen.patcher.quantized.packing import Packing
+from kgen.patcher.quantized.scheme import Scheme
 from kgen.specs import manifest
 
 transformers = pytest.importorskip("transformers")
@@ -147,28 +147,28 @@ def test_a_compiled_model_keeps_the_kernels(tiny_model, launches):
     assert launches["moe"] and not patch.fallbacks
 
 
-def packed_like(weight, packing):
+def packed_like(weight, scheme):
     """Random weights of this shape."""
     experts, n, k = weight.shape
-    scales = torch.rand(experts, *packing.scales_shape(n, k)) * 0.02 + 0.01
-    zeros = torch.randint(6, 10, scales.shape).half() if packing.zero_points else None
-    if packing.is_integer:
-        packed, scales = layout.pack(torch.randint(16, weight.shape), packing.bits), scales.half()
+    scales = torch.rand(experts, *scheme.scales_shape(n, k)) * 0.02 + 0.01
+    zeros = torch.randint(6, 10, scales.shape).half() if scheme.zero_points else None
+    if scheme.is_integer:
+        packed, scales = layout.pack(torch.randint(16, weight.shape), scheme.bits), scales.half()
     else:
         packed = (5 * torch.randn(weight.shape)).to(torch.float8_e4m3fn)
-    return PackedWeight(packing, packed, scales, zeros, None, weight.dtype).to(weight.device)
+    return PackedWeight(scheme, packed, scales, zeros, None, weight.dtype).to(weight.device)
 
 
 @pytest.mark.parametrize(
-    "packing",
-    [Packing("int4", 32, zero_points=True), Packing("fp8", 32, 32, fp8_activations=True)],
-    ids=lambda packing: packing.weights,
+    "scheme",
+    [Scheme("int4", 32, zero_points=True), Scheme("fp8", 32, 32, fp8_activations=True)],
+    ids=lambda scheme: scheme.weights,
 )
-def test_packed_experts_generate_as_their_dequantized_twins(packing, tiny_model, device):
+def test_packed_experts_generate_as_their_dequantized_twins(scheme, tiny_model, device):
     model = tiny_model("qwen3_moe", torch.float16, num_hidden_layers=1)
     twin = copy.deepcopy(model)
     mlp, theirs = model.model.layers[0].mlp, twin.model.layers[0].mlp.experts
-    weights = [packed_like(each, packing) for each in (theirs.gate_up_proj, theirs.down_proj)]
+    weights = [packed_like(each, scheme) for each in (theirs.gate_up_proj, theirs.down_proj)]
     mlp.experts = PackedExperts(mlp.experts, *weights)
     theirs.gate_up_proj.data, theirs.down_proj.data = (each.dequantized() for each in weights)
     assert_close(forward(model).logits, forward(twin).logits, 5e-3)

@@ -14,7 +14,7 @@ from kgen.patcher.hf.checkpoints import formats, quant_methods
 from kgen.patcher.hf.checkpoints.errors import CheckpointError
 from kgen.patcher.quantized import layout
 from kgen.patcher.quantized.modules import PackedLinear, PackedWeight
-from kgen.patcher.quantized.packing import Packing
+from kgen.patcher.quantized.scheme import Scheme
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.usefixtures("no_gradients")
@@ -78,8 +78,8 @@ def test_a_format_gives_the_weights_that_its_makers_read(name, write, monkeypatc
     assert_equals_its_twin(model, twin)
     expected = quant_methods.of_config(json.loads((folder / "config.json").read_text()))
     linears = [m for m in model.named_modules() if m[0].endswith(("_proj", "lm_head"))]
-    assert [getattr(m, "packing", None) for _, m in linears] == [
-        expected.packing_of(path) for path, _ in linears
+    assert [getattr(m, "scheme", None) for _, m in linears] == [
+        expected.scheme_of(path) for path, _ in linears
     ]
     assert sum(isinstance(module, PackedLinear) for _, module in linears) == 7
 
@@ -323,7 +323,7 @@ def test_bad_arguments_are_named(write, tmp_path):
     assert_refused(folder, "homemade")
 
 
-def scheme_of(config, **others):
+def quant_config_of(config, **others):
     return quant_methods.of_config({"quantization_config": config, **others})
 
 
@@ -358,7 +358,7 @@ def compressed(compression="pack-quantized", **weights):
 )
 def test_a_config_that_does_not_fit_is_named(config, message):
     with pytest.raises(CheckpointError, match=message):
-        scheme_of(config)
+        quant_config_of(config)
 
 
 def test_a_config_may_treat_each_module_in_its_own_way():
@@ -368,8 +368,8 @@ def test_a_config_may_treat_each_module_in_its_own_way():
     mixed["config_groups"]["b"] = compressed(num_bits=8)["config_groups"]["a"]
     mixed["config_groups"]["b"]["targets"] = [names[1]]
     for config in ({"quant_method": "gptq", "bits": 4, "dynamic": dynamic}, mixed):
-        found = [scheme_of(config).packing_of(name) for name in [*names, "lm_head"]]
-        assert found == [Packing("int4", 128), Packing("int8", 128), None, None, None]
+        found = [quant_config_of(config).scheme_of(name) for name in [*names, "lm_head"]]
+        assert found == [Scheme("int4", 128), Scheme("int8", 128), None, None, None]
 
 
 @pytest.mark.parametrize(
@@ -381,17 +381,17 @@ def test_a_config_may_treat_each_module_in_its_own_way():
     ],
 )
 def test_a_config_may_confine_itself_to_some_modules(config, packed):
-    scheme = scheme_of({"quant_method": "gptq", "bits": 4, **config})
+    quant_config = quant_config_of({"quant_method": "gptq", "bits": 4, **config})
     names = [Q, "model.layers.0.mlp.down_proj", "lm_head"]
-    assert [name for name in names if scheme.packing_of(name)] == packed
+    assert [name for name in names if quant_config.scheme_of(name)] == packed
 
 
 def test_modelopt_may_name_an_algorithm_for_each_module():
     layers = {Q: {"quant_algo": "W8A16"}, "lm_head": {"quant_algo": "FP8_PB_WO", "group_size": 64}}
     config = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
-    scheme = scheme_of(config | {"quantized_layers": layers})
-    found = [scheme.packing_of(name) for name in (Q, "lm_head", "model.layers.0.mlp.up_proj")]
-    assert found == [Packing("int8", 0), Packing("fp8", 64, 64), None]
+    quant_config = quant_config_of(config | {"quantized_layers": layers})
+    found = [quant_config.scheme_of(name) for name in (Q, "lm_head", "model.layers.0.mlp.up_proj")]
+    assert found == [Scheme("int8", 0), Scheme("fp8", 64, 64), None]
 
 
 def test_a_key_that_only_the_makers_own_file_has_counts(write):
@@ -403,5 +403,5 @@ def test_a_key_that_only_the_makers_own_file_has_counts(write):
 def test_a_large_scale_does_not_overflow_in_torch():
     values, scale = torch.full((1, 32), 8), torch.tensor([[30_000.0]]).half()
     values[0, :2] = torch.tensor([10, 6])
-    weight = layout.dequantize(Packing("int4", 32), layout.pack(values, 4), scale, dtype=torch.half)
+    weight = layout.dequantize(Scheme("int4", 32), layout.pack(values, 4), scale, dtype=torch.half)
     assert weight[0, :3].tolist() == [60_000, -60_000, 0]

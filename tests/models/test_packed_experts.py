@@ -10,8 +10,8 @@ from support import assert_refused
 
 import kgen as library
 from kgen.patcher.quantized.experts import PackedExperts
-from kgen.patcher.quantized.packing import Packing
-from kgen.planner import random_packing
+from kgen.patcher.quantized.scheme import Scheme
+from kgen.planner import random_weights
 
 pytest.importorskip("transformers")
 pytestmark = pytest.mark.usefixtures("no_gradients")
@@ -142,7 +142,7 @@ def test_fp8_blocks_and_rows_share_a_stack(write):
     blocks["config_groups"]["rows"] = special
     folder, twin = write(blocks, lambda name: pack_rows if "experts.1." in name else pack_blocks)
     model = library.load(folder, patched=False)
-    assert experts_of(model).down.packing == Packing("fp8", 32)
+    assert experts_of(model).down.scheme == Scheme("fp8", 32)
     assert_same_weights(model, twin_of(model, twin))
 
 
@@ -178,8 +178,8 @@ def test_fp8_beside_integers_is_refused_by_name(write, kgen):
 
 def test_random_experts_with_an_activation_order_take_the_kernels(tiny_model, device):
     model = tiny_model("qwen3_moe", torch.float16, **SIZES)
-    packing = Packing("int4", 32, act_order=True)
-    random_packing.pack_experts(model, lambda name: packing, torch.device(device))
+    scheme = Scheme("int4", 32, act_order=True)
+    random_weights.pack_experts(model, lambda name: scheme, torch.device(device))
     twin, patch = copy.deepcopy(model), library.patch(model, strict=True)
     assert_same_experts(model, twin)
     assert any(name.endswith("act_order") for name in patch.calls) and not patch.fallbacks

@@ -12,8 +12,8 @@ from support import assert_refused
 import kgen as library
 from kgen.patcher.linear import packed
 from kgen.patcher.quantized.modules import PackedLinear
-from kgen.patcher.quantized.packing import Packing
-from kgen.planner import building, config, random_packing
+from kgen.patcher.quantized.scheme import Scheme
+from kgen.planner import building, config, random_weights
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.usefixtures("no_gradients")
@@ -21,23 +21,23 @@ pytestmark = pytest.mark.usefixtures("no_gradients")
 import checkpoints  # noqa: E402
 
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
-INT4 = Packing("int4", 32)
-GPTQ = Packing("int4", 32, zero_points=True, act_order=True)
-BLOCKS = Packing("fp8", 128, 128, fp8_activations=True)
+INT4 = Scheme("int4", 32)
+GPTQ = Scheme("int4", 32, zero_points=True, act_order=True)
+BLOCKS = Scheme("fp8", 128, 128, fp8_activations=True)
 
 
-def but_the_head(packing):
-    return lambda name: None if name.endswith(("lm_head", "gate")) else packing
+def but_the_head(scheme):
+    return lambda name: None if name.endswith(("lm_head", "gate")) else scheme
 
 
 @pytest.fixture
 def twins(tiny_model):
     """A model with packed weights, and one with the same weights dequantized."""
 
-    def build(packing_of, model_type="llama", change=lambda model: None, **options):
+    def build(scheme_of, model_type="llama", change=lambda model: None, **options):
         model = tiny_model(model_type, torch.float16, **SIZES | options)
         twin = copy.deepcopy(model)
-        random_packing.pack_linears(model, packing_of, twin.device)
+        random_weights.pack_linears(model, scheme_of, twin.device)
         change(model)
         for name, module in model.named_modules():
             if type(module) is PackedLinear:
@@ -77,24 +77,24 @@ def reorder(*paths):
 def mixed(name):
     if name == "model.layers.0.self_attn.k_proj":
         return None
-    return Packing("int8", 0) if name.startswith("model.layers.1") else INT4
+    return Scheme("int8", 0) if name.startswith("model.layers.1") else INT4
 
 
 # With the launches of packed GEMMs in one step.
 MODELS = {
-    "one order for each input": ({"packing_of": but_the_head(GPTQ), "model_type": "qwen2"}, 4),
+    "one order for each input": ({"scheme_of": but_the_head(GPTQ), "model_type": "qwen2"}, 4),
     "an order for each projection": (
-        {"packing_of": but_the_head(GPTQ), "change": reorder("self_attn.v_proj", "mlp.up_proj")},
+        {"scheme_of": but_the_head(GPTQ), "change": reorder("self_attn.v_proj", "mlp.up_proj")},
         7,
     ),
-    "keys that end within a block": ({"packing_of": but_the_head(BLOCKS)}, 6),
+    "keys that end within a block": ({"scheme_of": but_the_head(BLOCKS)}, 6),
     "a fused gate that ends within a block": (
-        {"packing_of": but_the_head(BLOCKS), "model_type": "phi3", "intermediate_size": 96},
+        {"scheme_of": but_the_head(BLOCKS), "model_type": "phi3", "intermediate_size": 96},
         4,
     ),
-    "layers that differ, and a packed head": ({"packing_of": mixed, "num_hidden_layers": 2}, 10),
+    "layers that differ, and a packed head": ({"scheme_of": mixed, "num_hidden_layers": 2}, 10),
     "a shared expert": (
-        {"packing_of": but_the_head(BLOCKS), "model_type": "qwen2_moe", "num_key_value_heads": 4},
+        {"scheme_of": but_the_head(BLOCKS), "model_type": "qwen2_moe", "num_key_value_heads": 4},
         5,
     ),
 }
@@ -304,5 +304,5 @@ def test_init_and_random_weights_follow_experts_that_differ(tiny_model, kgen, de
     assert kgen("init", "--model", ".").exit_code == kgen("render").exit_code == 0
     model = building.build(config.read("."), device)
     experts = model.model.layers[0].mlp.experts
-    assert experts.gate_up.packing.act_order and experts.down.packing.group_size == 64
+    assert experts.gate_up.scheme.act_order and experts.down.scheme.group_size == 64
     assert "generate" in library.patch(model, "generated").swapped

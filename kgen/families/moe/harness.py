@@ -97,12 +97,12 @@ class MoeHarness(SignatureHarness):
         """So that the experts' sum is about as large as x and the residual."""
         p, (hidden, inner), values = self.parameters, _depths(recipe), dict[str, Values]()
         for name, size in {"gate_up": hidden**-0.5, "down": 2 * inner**-0.5}.items():
-            if p.packing is None:
+            if p.scheme is None:
                 values[name] = kinds.normal(scale=size)
                 continue
-            values[name] = kinds.random_words if p.packing.is_integer else _fp8_weights
+            values[name] = kinds.random_words if p.scheme.is_integer else _fp8_weights
             values[f"{name}_scales"] = _scales(size / _SPREADS[p.weights])
-            values[f"{name}_zeros"] = kinds.integers(0, 2**p.packing.bits)
+            values[f"{name}_zeros"] = kinds.integers(0, 2**p.scheme.bits)
         return values | ({"order": _permutations} if p.act_order else {})
 
     def extremes(self) -> Mapping[str, Values]:

@@ -7,7 +7,7 @@ from kgen.kit import fields
 from kgen.kit.dtypes import DType, Storage
 from kgen.kit.errors import KgenError
 from kgen.kit.signature import Signature, Tensor
-from kgen.patcher.quantized.packing import GROUP_SIZES, Packing
+from kgen.patcher.quantized.scheme import GROUP_SIZES, Scheme
 
 PROJECTIONS = ("gate_up", "down")
 _GROUP_FIELDS = ("group_size", "down_group_size")
@@ -48,7 +48,7 @@ class MoeParameters:
         for name in unused.get(self.weights, ("scale_rows",)):
             if name in fields.without_defaults(self):
                 raise KgenError(f"{name}: is not for weights = {self.weights}")
-        if self.packing is None:
+        if self.scheme is None:
             return
         if self.dtype == DType.FLOAT32:
             raise KgenError("dtype: quantized weights need float16 or bfloat16")
@@ -56,28 +56,28 @@ class MoeParameters:
             if (size := getattr(self, name)) not in GROUP_SIZES:
                 raise KgenError(f"{name}: needs 0 or a power of two from 32, got {size}")
         for name in ("hidden_size", "intermediate_size"):
-            if self.packing.is_integer and (size := getattr(self, name)) % 32:
+            if self.scheme.is_integer and (size := getattr(self, name)) % 32:
                 raise KgenError(f"{name}: {self.weights} needs a multiple of 32, got {size}")
         if any(n % self.scale_rows for n, _ in self.shapes.values()):
             raise KgenError("scale_rows: needs to divide hidden_size and twice intermediate_size")
 
     @cached_property
-    def packing(self) -> Packing | None:
+    def scheme(self) -> Scheme | None:
         """That of gate_up."""
         if self.weights == "plain":
             return None
         form = (self.group_size, self.scale_rows, self.zero_points, self.act_order)
-        return Packing(self.weights, *form)
+        return Scheme(self.weights, *form)
 
-    def packing_of(self, projection: str) -> Packing | None:
-        if self.packing is None or projection == "gate_up":
-            return self.packing
-        return replace(self.packing, group_size=self.down_group_size, act_order=False)
+    def scheme_of(self, projection: str) -> Scheme | None:
+        if self.scheme is None or projection == "gate_up":
+            return self.scheme
+        return replace(self.scheme, group_size=self.down_group_size, act_order=False)
 
     @property
     def factors(self) -> list[str]:
         """What comes with each quantized weight."""
-        return ["scales"] * bool(self.packing) + ["zeros"] * self.zero_points
+        return ["scales"] * bool(self.scheme) + ["zeros"] * self.zero_points
 
     @property
     def shapes(self) -> dict[str, tuple[int, int]]:
@@ -88,7 +88,7 @@ class MoeParameters:
     @property
     def vector(self) -> int:
         """The columns in 16 bytes of a weight, or in 32 of float32."""
-        return 128 // self.packing.bits if self.packing else 8
+        return 128 // self.scheme.bits if self.scheme else 8
 
     @property
     def gemv_tokens(self) -> int:
@@ -127,16 +127,16 @@ class MoeParameters:
     def _weight(self, name: str, n: str, k: str, sizes: dict[str, int]) -> dict[str, Tensor]:
         """The tensors of one projection. It adds the axes of any scales to `sizes`."""
         tensors = {name: Tensor(f"EXPERTS {n} {k}", _STORAGE.get(self.weights, self.dtype))}
-        if (packing := self.packing_of(name)) is None:
+        if (scheme := self.scheme_of(name)) is None:
             return tensors
         blocks, groups = f"{n}_BLOCKS" if self.scale_rows > 1 else n, f"{k}_GROUPS"
-        sizes[blocks], sizes[groups] = packing.scales_shape(sizes[n], sizes[k])
+        sizes[blocks], sizes[groups] = scheme.scales_shape(sizes[n], sizes[k])
         as_stored = (self.dtype, *(other for other in DType if other != self.dtype))
-        dtypes = {"scales": as_stored if packing.is_integer else (DType.FLOAT32,)}
+        dtypes = {"scales": as_stored if scheme.is_integer else (DType.FLOAT32,)}
         for each in self.factors:
             axes = f"EXPERTS {blocks} {groups}"
             tensors[f"{name}_{each}"] = Tensor(axes, dtypes.get(each, self.dtype))
-        if packing.act_order:
+        if scheme.act_order:
             axes = f"EXPERTS 1 {k} | EXPERTS 2 {k}"  # a gate and its up share one, or not
             tensors["order"] = Tensor(axes, Storage.INT32, role="index", indexes=k)
         return tensors

@@ -32,13 +32,13 @@ class Reference:
     def weight(self, given: Given, name: str, index: Any) -> torch.Tensor:
         """Quantized ones are exact in float64, and else rounded as the tensor cores get them."""
         p, dtype = self.parameters, given["x"].dtype
-        if (packing := p.packing_of(name)) is None:
+        if (scheme := p.scheme_of(name)) is None:
             return given[name][index]
         scales = given[f"{name}_scales"][index]
         zeros = given[f"{name}_zeros"][index] if p.zero_points else None
-        scales = scales.to(dtype) if packing.is_integer else scales
-        weight = layout.dequantize(packing, given[name][index], scales, zeros, dtype=dtype)
-        return in_input_order(weight, given["order"][index]) if packing.act_order else weight
+        scales = scales.to(dtype) if scheme.is_integer else scales
+        weight = layout.dequantize(scheme, given[name][index], scales, zeros, dtype=dtype)
+        return in_input_order(weight, given["order"][index]) if scheme.act_order else weight
 
     def route(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Of equal logits the first wins, which `topk` leaves open."""
@@ -85,7 +85,7 @@ class GroupedMm(Reference):
     ) -> torch.Tensor:
         for name in PROJECTIONS:
             weight = given[name]
-            if self.parameters.packing and weight not in self._dequantized:
+            if self.parameters.scheme and weight not in self._dequantized:
                 self._dequantized[weight] = self.weight(given, name, ...)
             vars(self._module)[f"{name}_proj"] = self._dequantized.get(weight, weight)
         y: torch.Tensor = self._module(x, experts, scores)

@@ -61,7 +61,7 @@ class GemvStage(_Projection, Stage[GemvTile]):
         while vectors > 32 and -self._vectors % vectors * 8 > self._vectors:
             vectors //= 2
         vectors = max(vectors, next_power_of_two(-(-self._vectors // _MOST_STEPS)))
-        is_light = self._is_gated and self._parameters.packing is not None
+        is_light = self._is_gated and self._parameters.scheme is not None
         rows = 8 if is_light or not target.pdl else 4
         return self._tile(target, vectors, min(rows, _MOST_VECTORS // vectors))
 
@@ -106,7 +106,7 @@ class GroupedStage(_Projection, Stage[GroupedTile]):
         block_m = self._heights[bucket]
         if self._parameters.dtype.itemsize == 4:
             tile = self._tile(target, min(block_m, 32), 64, 32, 4, 2)
-        elif self._parameters.packing:
+        elif self._parameters.scheme:
             warps = 4 if block_m < 64 else 8
             tile = self._tile(target, block_m, 128, 128 if block_m < 128 else 64, warps, 3)
         elif block_m < 64:
@@ -124,7 +124,7 @@ class GroupedStage(_Projection, Stage[GroupedTile]):
         shapes = [(64, 128, 4), (128, 64, 4), (128, 128, 4), (32, 256, 4), (32, 128, 4)]
         if block_m == 128:
             shapes = [(128, 64, 4), (128, 64, 8), (256, 64, 8)]
-        if self._parameters.packing:
+        if self._parameters.scheme:
             shapes = [(64, 128, 4), (64, 256, 4), (128, 128, 4), (128, 64, 8), (128, 128, 8)]
         for shape, stages in product(shapes, (3, 4)):
             yield self._tile(target, block_m, *shape, stages)
@@ -134,9 +134,9 @@ class GroupedStage(_Projection, Stage[GroupedTile]):
         if tile.block_k < p.vector:
             return f"block_k is at least {p.vector} for {p.weights}"
         column = max(tile.block_m, tile.tail_m) * p.dtype.itemsize
-        column += rows * p.packing.bits // 8 if p.packing else rows * p.dtype.itemsize
+        column += rows * p.scheme.bits // 8 if p.scheme else rows * p.dtype.itemsize
         # Some GPUs pass unpacked weights through shared memory once more.
-        needed = (tile.num_stages * column + 2 * rows * bool(p.packing)) * tile.block_k
+        needed = (tile.num_stages * column + 2 * rows * bool(p.scheme)) * tile.block_k
         if needed > target.shared_memory:
             return f"it needs {needed:,} B of shared memory, of {target.shared_memory:,}"
         if tile.block_m * rows > 2**15:

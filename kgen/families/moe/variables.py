@@ -12,8 +12,8 @@ def variables(p: MoeParameters) -> dict[str, Any]:
     tensors = {name: [name, *(f"{name}_{each}" for each in p.factors)] for name in PROJECTIONS}
     addends = ["logits", "shared"] * p.shared_expert + ["residual"]
     pointers = {key: suffixed(n, "_ptr") for key, n in {**tensors, "addends": addends}.items()}
-    is_integer = p.packing is not None and p.packing.is_integer
-    has_groups = p.packing is not None and bool(p.group_size or p.down_group_size)
+    is_integer = p.scheme is not None and p.scheme.is_integer
+    has_groups = p.scheme is not None and bool(p.group_size or p.down_group_size)
     groups_differ = p.group_size != p.down_group_size
     forms = [name for name in p.signature.arguments if name.startswith((*PROJECTIONS, "order"))]
     return {
@@ -31,7 +31,7 @@ def variables(p: MoeParameters) -> dict[str, Any]:
         "precision": ', input_precision="ieee"' * (p.dtype.itemsize == 4),
         "factors": p.factors,
         "is_integer": is_integer,
-        "bits": p.packing and p.packing.bits,
+        "bits": p.scheme and p.scheme.bits,
         "zeros": "zeros" if p.zero_points else "None",
         "has_groups": has_groups,
         "groups": _groups(p) if has_groups else {},

@@ -35,14 +35,14 @@ class GemvStage(Stage[GemvTile]):
 
     def __init__(self, parameters: QuantizedParameters) -> None:
         self._parameters = parameters
-        self._warp_columns = 32 * 128 // parameters.packing.bits  # 16 bytes for each thread
+        self._warp_columns = 32 * 128 // parameters.scheme.bits  # 16 bytes for each thread
 
     def heuristic(self, target: Target, bucket: Bucket) -> GemvTile:
         """Long rows take long steps, and fewer of them at once."""
         p = self._parameters
         is_long = p.k > 8192
         block_k = 4 * self._warp_columns if is_long else max(min(next_power_of_two(p.k), 2048), 32)
-        rows_of_b = 4 if is_long else 64 * 1024 // p.packing.bits // block_k
+        rows_of_b = 4 if is_long else 64 * 1024 // p.scheme.bits // block_k
         if p.n <= 4096 and not p.gated and not (is_long and p.weights == "int4"):
             rows_of_b //= 2  # narrow outputs need more programs
         if not target.pdl:  # no kernel waits beside this one
@@ -66,8 +66,8 @@ class GemvStage(Stage[GemvTile]):
         """Unrolled, all of a program's loads start at once, if their registers are few."""
         p = self._parameters
         steps = -(-p.k // block_k)
-        is_unrolled = steps * rows_of_b <= 32 and not (p.gated and p.packing.is_integer)
-        if is_unrolled and p.packing.is_integer:
+        is_unrolled = steps * rows_of_b <= 32 and not (p.gated and p.scheme.is_integer)
+        if is_unrolled and p.scheme.is_integer:
             steps = min(steps, _MOST_INTEGER_STEPS)
         return GemvTile(
             block_n=min(rows_of_b // p.products, next_power_of_two(p.columns)),

@@ -91,9 +91,9 @@ class QuantizedHarness(ProductHarness):
         p, k = self.parameters, recipe.signature.tensors["A"].shape(recipe.lengths)[-1]
         rounded = {"A": _fp8_weights, "a_scales": _scales(1 / _SPREADS["fp8"])}
         return {
-            "B": kinds.random_words if p.packing.is_integer else _fp8_weights,
+            "B": kinds.random_words if p.scheme.is_integer else _fp8_weights,
             "scales": _scales(k**-0.5 / _SPREADS[p.weights]),
-            "zeros": kinds.integers(0, 2**p.packing.bits),
+            "zeros": kinds.integers(0, 2**p.scheme.bits),
             "order": _permutation,
             **(rounded if p.fp8_input else {}),
         }
@@ -135,7 +135,7 @@ class QuantizedHarness(ProductHarness):
             yield self.case(f"{self.layout_size} rows, {name}", many.but(values={"A": values}))
             values = _one_infinity if values is kinds.with_non_finite else values
             yield self.case(f"1 row, {name}", one.but(values={"A": values}))
-        if p.packing.is_integer:
+        if p.scheme.is_integer:
             yield from map(self._large_scale, (1, self.layout_size))
         else:
             every = self.recipe(2).but(values={"B": _every_fp8_value})
@@ -153,7 +153,7 @@ class QuantizedHarness(ProductHarness):
         """Its weights only just fit into float16, and small inputs keep their sums there too."""
         p, recipe = self.parameters, self.recipe(rows)
         values = {
-            "scales": _one_outlier(recipe.values["scales"], 60_000 / 2**p.packing.bits),
+            "scales": _one_outlier(recipe.values["scales"], 60_000 / 2**p.scheme.bits),
             "A": kinds.normal(scale=0.004),
             "norm_weight": kinds.normal(mean=-p.weight_offset, scale=0.004),
         }

@@ -8,7 +8,7 @@ from kgen.kit import fields
 from kgen.kit.dtypes import DType, Storage
 from kgen.kit.errors import KgenError
 from kgen.kit.signature import Signature, Tensor
-from kgen.patcher.quantized.packing import FP8_STEP, GROUP_SIZES, Packing
+from kgen.patcher.quantized.scheme import FP8_STEP, GROUP_SIZES, Scheme
 
 _STORAGE = {"int4": Storage.PACKED_INT4, "int8": Storage.PACKED_INT8, "fp8": Storage.FLOAT8_E4M3}
 
@@ -33,7 +33,7 @@ class QuantizedParameters(Product):
             raise KgenError("dtype: quantized weights need float16 or bfloat16")
         if self.group_size not in GROUP_SIZES:
             raise KgenError(f"group_size: needs 0 or a power of two from 32, got {self.group_size}")
-        is_integer = self.packing.is_integer
+        is_integer = self.scheme.is_integer
         others = ("scale_rows", "fp8_activations") if is_integer else ("zero_points", "act_order")
         for name in sorted(fields.without_defaults(self).keys() & others):
             raise KgenError(f"{name}: is not for weights = {self.weights}")
@@ -61,13 +61,13 @@ class QuantizedParameters(Product):
         return not (self.fp8_input or self.fp8_output)
 
     @cached_property
-    def packing(self) -> Packing:
-        return Packing(**{name: getattr(self, name) for name in Packing.__dataclass_fields__})
+    def scheme(self) -> Scheme:
+        return Scheme(**{name: getattr(self, name) for name in Scheme.__dataclass_fields__})
 
     @property
     def width(self) -> int:
         """Elements in a row of B."""
-        return self.k * self.packing.bits // 32 if self.packing.is_integer else self.k
+        return self.k * self.scheme.bits // 32 if self.scheme.is_integer else self.k
 
     @property
     def aligned(self) -> bool:
@@ -76,13 +76,13 @@ class QuantizedParameters(Product):
 
     @property
     def suits_fp8_cores(self) -> bool:
-        return self.packing.suits_fp8_cores(self.k)
+        return self.scheme.suits_fp8_cores(self.k)
 
     @cached_property
     def signature(self) -> Signature:
-        parts, (blocks, groups) = self.most_parts, self.packing.scales_shape(self.n, self.k)
+        parts, (blocks, groups) = self.most_parts, self.scheme.scales_shape(self.n, self.k)
         scale_dtypes = (self.dtype, *(other for other in DType if other != self.dtype))
-        if not self.packing.is_integer:
+        if not self.scheme.is_integer:
             scale_dtypes = (DType.FLOAT32,)
         rows = {"BLOCKS": blocks} if self.scale_rows > 1 else {}
         weights = {

@@ -10,7 +10,7 @@ from kgen.families.gemm.reference import Builtin, Reference
 from kgen.families.quantized_gemm.parameters import QuantizedParameters
 from kgen.kit.tensors import torch_dtype, widen
 from kgen.patcher.quantized import layout
-from kgen.patcher.quantized.packing import FP8_STEP
+from kgen.patcher.quantized.scheme import FP8_STEP
 
 _WEIGHT_TENSORS = {"B", "scales", "zeros", "order"}
 
@@ -65,9 +65,9 @@ class Dequantized:
         """It takes the tensors that make it out of `given`."""
         p, packed, scales = self.parameters, given.pop("B"), given.pop("scales")
         dtype = scales.dtype if scales.dtype == torch.float64 else torch_dtype(p.dtype)
-        scales = scales.to(dtype) if p.packing.is_integer else scales
+        scales = scales.to(dtype) if p.scheme.is_integer else scales
         others = (given.pop("zeros", None), given.pop("order", None))
-        return layout.dequantize(p.packing, packed, scales, *others, dtype)
+        return layout.dequantize(p.scheme, packed, scales, *others, dtype)
 
     def _by_name(self, arguments: tuple[torch.Tensor, ...]) -> dict[str, torch.Tensor]:
         return dict(zip(self.parameters.signature.arguments, arguments, strict=True))

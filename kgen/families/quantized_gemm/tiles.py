@@ -11,7 +11,7 @@ from kgen.kit import fields
 from kgen.kit.buckets import Bucket
 from kgen.kit.family import Stage, next_power_of_two, num_warps_field, pdl_field
 from kgen.kit.targets import Target
-from kgen.patcher.quantized.packing import FP8_STEP
+from kgen.patcher.quantized.scheme import FP8_STEP
 
 _FP8_ARCHITECTURES = ("sm_89", "sm_90", "sm_100", "sm_103", "sm_120", "sm_121")
 _MOST_SUMS_PER_THREAD = 128
@@ -59,13 +59,13 @@ class TileStage(Stage[Tile]):
             height, is_narrow = 16 if rows <= 16 else 64, rows <= 128 or p.fp8_input
             return self._tile(target, rows, height, 64 if is_narrow else 128, 128, 3)
         if rows <= 32:
-            step, stages = (256, 6) if p.fp8_input else _SMALL_BATCHES[p.packing.bits, rows]
+            step, stages = (256, 6) if p.fp8_input else _SMALL_BATCHES[p.scheme.bits, rows]
             return self._tile(target, rows, rows, 64 * p.products, step, stages)
         if p.suits_fp8_cores:
             waves = rows * p.n / (128 * 256) / target.multiprocessors
             return self._tile(target, rows, min(rows, 128), 256 if waves > 0.4 else 128, 128, 6)
         height = min(rows, 256 // p.products)
-        step = 256 if rows == 64 else 128 if height < 256 else 512 // p.packing.bits
+        step = 256 if rows == 64 else 128 if height < 256 else 512 // p.scheme.bits
         return self._tile(target, rows, height, 128 * p.products, step, 5)
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[Tile]:
@@ -146,7 +146,7 @@ class TileStage(Stage[Tile]):
         """At most. Only Hopper is known to keep the unpacked weights in registers."""
         p, rows_of_b = self._parameters, tile.block_n * self._parameters.products
         groups = math.ceil(tile.block_k / (p.group_size or tile.block_k))
-        row_of_b = tile.block_k * p.packing.bits // 8 + groups * (4 + 2 * p.zero_points)
+        row_of_b = tile.block_k * p.scheme.bits // 8 + groups * (4 + 2 * p.zero_points)
         step = tile.block_m * tile.block_k * (1 if tile.fp8 else 2) + rows_of_b * row_of_b
         unpacked = 0 if tile.fp8 or target.architecture == "sm_90" else 2 * rows_of_b * tile.block_k
         return tile.num_stages * step + unpacked + 1024

@@ -30,7 +30,7 @@ def variables(p: QuantizedParameters, tiles: Sequence[Tile]) -> dict[str, Any]:
 
 
 def _weights(p: QuantizedParameters) -> dict[str, Any]:
-    is_integer, bits = p.packing.is_integer, p.packing.bits
+    is_integer, bits = p.scheme.is_integer, p.scheme.bits
     zero = "zeros" if p.zero_points else str(2 ** (bits - 1))
     return {
         "is_integer": is_integer,
@@ -38,7 +38,7 @@ def _weights(p: QuantizedParameters) -> dict[str, Any]:
         "per_element": 32 // bits if is_integer else 1,
         "b_width": f"K // {32 // bits}" if is_integer else "K",
         "b_shape": f"[{p.n}, {p.width}] {'int32' if is_integer else 'float8_e4m3fn'}",
-        "scales_shape": list(p.packing.scales_shape(p.n, p.k)),
+        "scales_shape": list(p.scheme.scales_shape(p.n, p.k)),
         "dequantized": f"(B - {zero}) * scales" if is_integer else "B * scales",
         "line_elements": 32 if is_integer else 128,
         "scale_row": "row // SCALE_ROWS" if p.scale_rows > 1 else "row",
@@ -60,7 +60,7 @@ def _arguments(p: QuantizedParameters, found: dict[str, Any]) -> dict[str, Any]:
     descriptors = ["a_tma", *(f"b{index}_tma" for index in range(slots))] * found["tma"]
     cut = [*groups, *["bias"] * p.bias]
     gemv_inputs = [*["order"] * p.act_order, *["norm_weight"] * _weights(p)["defers_scale"]]
-    form = ["parts", *[f"tensors[{len(inputs) + slots}].dtype"] * p.packing.is_integer]
+    form = ["parts", *[f"tensors[{len(inputs) + slots}].dtype"] * p.scheme.is_integer]
     return {
         "table": "GEMM_TILES" if p.has_gemv else "TILES",
         "tile_type": "GemmTile" if p.has_gemv else "Tile",

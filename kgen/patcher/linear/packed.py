@@ -19,17 +19,17 @@ class Packed(Linear):
     def bind(self, binder: Binder) -> None:
         module = binder.module
         self.n, self.k, self.dtype = module.out_features, module.in_features, module.dtype
-        self._packing, self.has_bias = module.packing, module.bias is not None
-        self.form = (module.packing, module.order_digest, module.scales.dtype)
-        self.row_block = module.packing.scale_rows
-        self.takes_fp8 = module.packing.suits_fp8_cores(self.k)
+        self._scheme, self.has_bias = module.scheme, module.bias is not None
+        self.form = (module.scheme, module.order_digest, module.scales.dtype)
+        self.row_block = module.scheme.scale_rows
+        self.takes_fp8 = module.scheme.suits_fp8_cores(self.k)
         names = ("packed", "scales", "zeros", "order", "bias")
         self.names = [name for name in names if getattr(module, name) is not None]
-        settings = ("packing", "order_digest", "in_features", "out_features")
+        settings = ("scheme", "order_digest", "in_features", "out_features")
         binder.claim(*settings, weights=["zeros", "bias"], others=["packed", "scales", "order"])
 
     def entry(self, dense: Entry) -> Entry:
-        return dense | {"family": "quantized_gemm", **self._packing.parameters}
+        return dense | {"family": "quantized_gemm", **self._scheme.parameters}
 
     def operands(self, modules: Sequence[Any]) -> list[Any]:
         found = super().operands(modules)

@@ -25,7 +25,7 @@ class OrderedGateUp(PackedWeight):
     def dequantized(self, dtype: torch.dtype | None = None, index: Any = ...) -> torch.Tensor:
         zeros = None if self.zeros is None else self.zeros[index]
         tensors = (self.packed[index], self.scales[index], zeros, None)
-        stored = layout.dequantize(self.packing, *tensors, dtype or self.dtype)
+        stored = layout.dequantize(self.scheme, *tensors, dtype or self.dtype)
         return in_input_order(stored, self.order[index])
 
 

@@ -1,20 +1,20 @@
 """The one layout that packed weights have in memory, whichever checkpoint they came from.
 
 A weight is `[N, K]`, with any leading dimensions. FP8 stays as it is. Unsigned integers are packed
-along K into int32 words, in runs of 16 bytes: halfword j of a run holds its columns j, j + 8, and
+along K into int32 words, in vectors of 16 bytes: halfword j of one holds its columns j, j + 8, and
 for int4 also j + 16 and j + 24, the lowest bits first. One AND then takes out two neighbouring
 columns, in the very thread whose share of a tensor core's operand they are.
 """
 
 import torch
 
-from .packing import Packing
+from .scheme import Scheme
 
 
 def pack(values: torch.Tensor, bits: int) -> torch.Tensor:
     """Unsigned integers `[..., K]` as int32 words `[..., K * bits / 32]`."""
-    planes = values.to(torch.uint8).unflatten(-1, (-1, 2, 8 // bits, 8))
-    octets = planes[..., 0, :] | planes[..., 1, :] << 4 if bits == 4 else planes[..., 0, :]
+    nibbles = values.to(torch.uint8).unflatten(-1, (-1, 2, 8 // bits, 8))
+    octets = nibbles[..., 0, :] | nibbles[..., 1, :] << 4 if bits == 4 else nibbles[..., 0, :]
     return torch.transpose(octets, -1, -2).contiguous().flatten(-3).view(torch.int32)
 
 
@@ -27,7 +27,7 @@ def unpack(words: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 def dequantize(
-    packing: Packing,
+    scheme: Scheme,
     packed: torch.Tensor,
     scales: torch.Tensor,
     zeros: torch.Tensor | None = None,
@@ -39,14 +39,14 @@ def dequantize(
     It is exact in float64, and in float32 for 16-bit scales.
     """
     exact = torch.promote_types(dtype, torch.float32)
-    weight = (unpack(packed, packing.bits) if packing.is_integer else packed).to(exact)
+    weight = (unpack(packed, scheme.bits) if scheme.is_integer else packed).to(exact)
     n, k = weight.shape[-2:]
 
     def spread(groups: torch.Tensor) -> torch.Tensor:
-        rows = groups.to(exact).repeat_interleave(packing.scale_rows, -2)[..., :n, :]
-        return rows.repeat_interleave(packing.group_size or 1, -1)[..., :k]
+        rows = groups.to(exact).repeat_interleave(scheme.scale_rows, -2)[..., :n, :]
+        return rows.repeat_interleave(scheme.group_size or 1, -1)[..., :k]
 
-    if packing.is_integer:
-        weight = weight - (2 ** (packing.bits - 1) if zeros is None else spread(zeros))
+    if scheme.is_integer:
+        weight = weight - (2 ** (scheme.bits - 1) if zeros is None else spread(zeros))
     weight = (weight * spread(scales)).to(dtype)
     return weight if order is None else torch.zeros_like(weight).index_add_(-1, order, weight)

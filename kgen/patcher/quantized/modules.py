@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from . import layout
-from .packing import Packing
+from .scheme import Scheme
 
 
 class PackedWeight(nn.Module):
@@ -22,7 +22,7 @@ class PackedWeight(nn.Module):
 
     def __init__(
         self,
-        packing: Packing,
+        scheme: Scheme,
         packed: torch.Tensor,
         scales: torch.Tensor,
         zeros: torch.Tensor | None,
@@ -31,9 +31,9 @@ class PackedWeight(nn.Module):
     ) -> None:
         """`dtype` is that of the activations, and of `zeros`."""
         super().__init__()
-        self.packing, self.dtype = packing, dtype
+        self.scheme, self.dtype = scheme, dtype
         self.out_features = packed.shape[-2]
-        self.in_features = packed.shape[-1] * packed.itemsize * 8 // packing.bits
+        self.in_features = packed.shape[-1] * packed.itemsize * 8 // scheme.bits
         for name, tensor in {"packed": packed, "scales": scales, "zeros": zeros}.items():
             self.register_buffer(name, tensor)
         self.register_buffer("order", order)
@@ -43,11 +43,11 @@ class PackedWeight(nn.Module):
         """A new tensor, as `nn.Linear.weight` would be. `index` picks from a stack."""
         zeros = None if self.zeros is None else self.zeros[index]
         tensors = (self.packed[index], self.scales[index], zeros, self.order)
-        return layout.dequantize(self.packing, *tensors, dtype or self.dtype)
+        return layout.dequantize(self.scheme, *tensors, dtype or self.dtype)
 
     def extra_repr(self) -> str:
         settings = {"in_features": self.in_features, "out_features": self.out_features}
-        return ", ".join(f"{n}={v}" for n, v in (settings | self.packing.parameters).items())
+        return ", ".join(f"{n}={v}" for n, v in (settings | self.scheme.parameters).items())
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """`model.to(dtype)` must neither widen FP8 nor round the scales, so they pass as bytes."""

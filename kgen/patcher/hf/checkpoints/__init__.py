@@ -1,1 +1,1 @@
-"""Reads checkpoints as they are published. `scheme.py` and `errors.py` need no torch."""
+"""Reads checkpoints as they are published. `quant_config.py` and `errors.py` need no torch."""

@@ -8,7 +8,7 @@ import torch
 from ...quantized import layout
 from ...quantized.experts import OrderedGateUp, PackedExperts
 from ...quantized.modules import PackedWeight
-from ...quantized.packing import Packing, stacked_packings
+from ...quantized.scheme import Scheme, stacked_schemes
 from .errors import CheckpointError
 from .files import Stored
 from .formats import Repacked, StoredWeight
@@ -39,24 +39,24 @@ class StoredExperts:
         }
         self._weights: list[Any] = [claim(name, *shape) for name, shape in shapes.items()]
 
-        packings = [w.form.packing if isinstance(w, StoredWeight) else None for w in self._weights]
+        schemes = [w.form.scheme if isinstance(w, StoredWeight) else None for w in self._weights]
         try:
-            self._packings = stacked_packings(dict(zip(shapes, packings, strict=True)))
+            self._schemes = stacked_schemes(dict(zip(shapes, schemes, strict=True)))
         except ValueError as error:
             raise CheckpointError(str(error)) from None
-        if self._packings and inner % (block := self._packings[0].scale_rows):
+        if self._schemes and inner % (block := self._schemes[0].scale_rows):
             raise CheckpointError(f"{path} has {inner} rows, in blocks of {block}")
 
     def read(self, device: torch.device, dtype: torch.dtype) -> PackedExperts:
         """Only of quantized ones, since transformers loads the others."""
-        assert self._packings is not None
-        upper, lower = self._packings
+        assert self._schemes is not None
+        upper, lower = self._schemes
         gate_ups, downs = _Stack(self._count, 2), _Stack(self._count, 1)
         for first in range(0, len(self._weights), 3):
             stored = self._weights[first : first + 3]
             gate, up, down = (
-                _converted(weight.read(device, dtype), weight.form.packing, packing, shape, dtype)
-                for weight, packing, shape in zip(
+                _converted(weight.read(device, dtype), weight.form.scheme, scheme, shape, dtype)
+                for weight, scheme, shape in zip(
                     stored, (upper, upper, lower), self._shapes, strict=True
                 )
             )
@@ -94,17 +94,17 @@ class _Stack:
         return Repacked._make(views)
 
 
-def _gate_up(packing: Packing, stack: Repacked, dtype: torch.dtype) -> PackedWeight:
+def _gate_up(scheme: Scheme, stack: Repacked, dtype: torch.dtype) -> PackedWeight:
     """A gate and its up see the same inputs, so usually share an order, and then a product."""
     if (order := stack.order) is None:
-        return PackedWeight(packing, *stack, dtype)
+        return PackedWeight(scheme, *stack, dtype)
     if torch.equal(order[:, 0], order[:, 1]):
         stack = stack._replace(order=order[:, :1].clone(memory_format=torch.contiguous_format))
-    return OrderedGateUp(packing, *stack, dtype)
+    return OrderedGateUp(scheme, *stack, dtype)
 
 
 def _converted(
-    weight: Repacked, own: Packing, wanted: Packing, shape: tuple[int, int], dtype: torch.dtype
+    weight: Repacked, own: Scheme, wanted: Scheme, shape: tuple[int, int], dtype: torch.dtype
 ) -> Repacked:
     """The very same values, with more bits, smaller groups, zero points or an order."""
     if own == wanted:

@@ -20,7 +20,7 @@ from .experts import StoredExperts
 from .files import Stored
 from .formats import StoredWeight, mark_of
 from .inventory import FLOATS, Inventory
-from .scheme import Scheme
+from .quant_config import QuantConfig
 
 _Weight = Stored | StoredWeight
 _Make = Callable[[Any, torch.device], nn.Module]  # from the module that transformers loaded
@@ -28,10 +28,10 @@ _Make = Callable[[Any, torch.device], nn.Module]  # from the module that transfo
 
 class Filling:
     def __init__(
-        self, empty: Any, inventory: Inventory, scheme: Scheme | None, parts: Table
+        self, empty: Any, inventory: Inventory, quant_config: QuantConfig | None, parts: Table
     ) -> None:
         """`empty` is the model on the meta device."""
-        self._inventory, self._scheme, self._dtype = inventory, scheme, empty.dtype
+        self._inventory, self._quant_config, self._dtype = inventory, quant_config, empty.dtype
         self._wanted = empty.state_dict()
         self._placeholders: list[str] = []
         self._expanded: dict[str, StoredWeight] = {}
@@ -53,7 +53,7 @@ class Filling:
         tensors = {name: nan.expand(self._wanted[name].shape) for name in self._placeholders}
         for name, weight in self._expanded.items():
             parts = weight.read(cpu, self._dtype)
-            tensors[name] = layout.dequantize(weight.form.packing, *parts, self._dtype)
+            tensors[name] = layout.dequantize(weight.form.scheme, *parts, self._dtype)
         return tensors
 
     def run(self, model: Any, device: torch.device) -> None:
@@ -73,7 +73,11 @@ class Filling:
         self._drop_bias(path, n)
         if (mark := mark_of(self._inventory, path)) is None:
             return self._inventory.claim(f"{path}.weight", FLOATS, (n, k))
-        form = self._scheme.form_of(path, mark.name.rpartition(".")[0]) if self._scheme else None
+        form = (
+            self._quant_config.form_of(path, mark.name.rpartition(".")[0])
+            if self._quant_config
+            else None
+        )
         if not form:
             raise CheckpointError(f"{mark} is quantized, but config.json does not say how")
         return StoredWeight(self._inventory, path, form, n, k)
@@ -104,7 +108,7 @@ class Filling:
 
         def make(linear: Any, device: torch.device) -> nn.Module:
             tensors = weight.read(device, self._dtype)
-            return PackedLinear(weight.form.packing, *tensors, self._dtype, bias=linear.bias)
+            return PackedLinear(weight.form.scheme, *tensors, self._dtype, bias=linear.bias)
 
         self._placeholders.append(f"{path}.weight")
         self._steps[path] = (n * k, make)
@@ -128,7 +132,7 @@ class Filling:
 
 def _unify_scales(siblings: list[PackedLinear]) -> None:
     """Projections share a launch, as `kgen init` expects, only if their scales have one dtype."""
-    integers = [each for each in siblings if each.packing.is_integer]
+    integers = [each for each in siblings if each.scheme.is_integer]
     if len({each.scales.dtype for each in integers}) > 1:
         for each in integers:
             each.scales = each.scales.float()

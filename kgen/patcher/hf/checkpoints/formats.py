@@ -9,7 +9,7 @@ from ...quantized import layout
 from .errors import CheckpointError
 from .files import Stored
 from .inventory import FLOATS, Inventory
-from .scheme import MARKS, Form
+from .quant_config import MARKS, Form
 
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # of a word's columns, among its nibbles
 _AT_ONCE = 2**23  # weights that are unpacked, which bounds the memory that loading adds
@@ -34,8 +34,8 @@ class StoredWeight:
     """Its tensors' names, dtypes and shapes are checked at once, and their values when read."""
 
     def __init__(self, inventory: Inventory, module: str, form: Form, n: int, k: int) -> None:
-        self.form, self._n, self._k, self._packing = form, n, k, form.packing
-        if self._packing.is_integer and k % 32:
+        self.form, self._n, self._k, self._scheme = form, n, k, form.scheme
+        if self._scheme.is_integer and k % 32:
             raise CheckpointError(f"{module} has {k} inputs, but integers need a multiple of 32")
         self._tensors = self._claim(inventory, module)
 
@@ -47,12 +47,12 @@ class StoredWeight:
                 f"{self._tensors['shape']} says {shape}, not {[self._n, self._k]}"
             )
         scales = given["scales"].T if self._is_transposed else given["scales"]
-        if not self._packing.is_integer:
+        if not self._scheme.is_integer:
             scales = scales.float().reciprocal() if self.form.divides else scales.float()
         if not scales.isfinite().all():
             raise CheckpointError(f"{self._tensors['scales']} has a scale that is not finite")
         zeros, order = self._zeros(given), self._order(given)
-        if not self._packing.is_integer:
+        if not self._scheme.is_integer:
             return Repacked(_own(given["values"]), _own(self._spread(scales)), None, None)
         zeros = None if zeros is None else _own(zeros.to(dtype))
         return Repacked(
@@ -65,9 +65,9 @@ class StoredWeight:
 
     def _claim(self, inventory: Inventory, module: str) -> dict[str, Stored]:
         """By their roles."""
-        n, k, packing, kind = self._n, self._k, self._packing, self.form.layout
-        blocks, groups = packing.scales_shape(n, k)
-        words_of_n, words_of_k = (-(-size * packing.bits // 32) for size in (n, k))
+        n, k, scheme, kind = self._n, self._k, self._scheme, self.form.layout
+        blocks, groups = scheme.scales_shape(n, k)
+        words_of_n, words_of_k = (-(-size * scheme.bits // 32) for size in (n, k))
         tensors: dict[str, Stored] = {}
 
         def claim(role: str, name: str, dtypes: Sequence[str], *shapes: Sequence[int]) -> None:
@@ -81,7 +81,7 @@ class StoredWeight:
                 "values", "qweight", _WORDS, (k, words_of_n) if kind == "awq" else (words_of_k, n)
             )
             claim("scales", "scales", FLOATS, (groups, n))
-            if packing.zero_points or has("qzeros"):
+            if scheme.zero_points or has("qzeros"):
                 claim("zeros", "qzeros", _WORDS, (groups, words_of_n))
         else:
             # ModelOpt keeps axes of one within its blocks, and several makers drop that of a row.
@@ -89,20 +89,20 @@ class StoredWeight:
             shapes = [(blocks, groups), (blocks, 1, groups, 1), *[(blocks,)] * (groups == 1)]
             shapes = [(), (1,), (1, 1)] if self.form.one_scale else shapes
             if kind == "bytes":
-                claim("values", "weight", ["I8" if packing.is_integer else "F8_E4M3"], (n, k))
+                claim("values", "weight", ["I8" if scheme.is_integer else "F8_E4M3"], (n, k))
             else:
                 claim("values", "weight_packed", _WORDS, (n, words_of_k))
                 claim("shape", "weight_shape", _INDICES, (2,))
-            floats = FLOATS if packing.is_integer else (*FLOATS, "F8_E8M0")
+            floats = FLOATS if scheme.is_integer else (*FLOATS, "F8_E8M0")
             claim("scales", "weight_scale" + "_inv" * has("weight_scale_inv"), floats, *shapes)
             zeros = inventory.peek(f"{module}.weight_zero_point")
             if zeros and zeros.dtype in _WORDS and kind != "bytes":
                 claim("zeros", "weight_zero_point", _WORDS, (words_of_n, groups))
-            elif zeros or packing.zero_points:
-                dtypes = ["I8"] if packing.is_integer else ["F8_E4M3", "I8", *FLOATS]
+            elif zeros or scheme.zero_points:
+                dtypes = ["I8"] if scheme.is_integer else ["F8_E4M3", "I8", *FLOATS]
                 claim("signed zeros", "weight_zero_point", dtypes, *shapes)
         name = "g_idx" if self._is_transposed else "weight_g_idx"
-        if packing.is_integer and (packing.act_order or has(name)):
+        if scheme.is_integer and (scheme.act_order or has(name)):
             claim("groups", name, _INDICES, (k,))
         return tensors
 
@@ -110,22 +110,22 @@ class StoredWeight:
         """Kernels take a whole tensor's scale or zero once for each row."""
         if self.form.one_scale:
             return factors.reshape(1, 1).expand(self._n, 1)
-        return factors.reshape(self._packing.scales_shape(self._n, self._k))
+        return factors.reshape(self._scheme.scales_shape(self._n, self._k))
 
     def _zeros(self, given: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
         """`[N, G]`, in the unsigned range. Those of a symmetric weight are only checked."""
-        bits, middle = self._packing.bits, 2 ** (self._packing.bits - 1)
+        bits, middle = self._scheme.bits, 2 ** (self._scheme.bits - 1)
         if (role := next((r for r in ("zeros", "signed zeros") if r in given), None)) is None:
             return None
         if role == "signed zeros":
             zeros = self._spread(given[role].float() + middle)
         else:
             words = given[role] if self._is_transposed else given[role].T
-            if self.form.layout == "gptq" and self._packing.zero_points:
+            if self.form.layout == "gptq" and self._scheme.zero_points:
                 # Each is stored minus one, and a zero of 0 has borrowed from its neighbour.
                 words = words + (0x11111111 if bits == 4 else 0x01010101)
             zeros = self._split(words).T[: self._n]
-        if self._packing.zero_points:
+        if self._scheme.zero_points:
             return zeros
         # GPTQ's packers disagree on the minus one, but a symmetric zero can only be the middle.
         spellings = (middle, middle - 1) if self.form.layout.startswith("gptq") else (middle,)
@@ -140,19 +140,19 @@ class StoredWeight:
         """The columns, so that each group's lie together."""
         if "groups" not in given:
             return None
-        if not self._packing.act_order and (given["groups"] == -1).all():
+        if not self._scheme.act_order and (given["groups"] == -1).all():
             return None  # compressed-tensors' mark for none
         groups, order = given["groups"].sort(stable=True)
         columns = torch.arange(self._k, device=groups.device)
-        size, stored = self._packing.group_size or self._k, self._tensors["groups"]
+        size, stored = self._scheme.group_size or self._k, self._tensors["groups"]
         if (groups != columns // size).any():
             raise CheckpointError(f"{stored} does not put the columns in groups of {size}")
-        if not self._packing.act_order and (order != columns).any():
+        if not self._scheme.act_order and (order != columns).any():
             raise CheckpointError(f"{stored} has an activation order, but config.json has none")
-        return order.int() if self._packing.act_order else None
+        return order.int() if self._scheme.act_order else None
 
     def _repack(self, values: torch.Tensor, order: torch.Tensor | None) -> torch.Tensor:
-        bits, step = self._packing.bits, max(_AT_ONCE // self._k // 8, 1) * 8
+        bits, step = self._scheme.bits, max(_AT_ONCE // self._k // 8, 1) * 8
         packed = values.new_empty(self._n, self._k * bits // 32, dtype=torch.int32)
         for top in range(0, self._n, step):
             rows = self._rows(values, top, min(top + step, self._n))
@@ -170,7 +170,7 @@ class StoredWeight:
     def _split(self, words: torch.Tensor) -> torch.Tensor:
         """The integers of each word, side by side along the last axis."""
         octets = _own(words).view(torch.uint8)
-        if self._packing.bits == 8:
+        if self._scheme.bits == 8:
             return octets
         nibbles = torch.stack((octets & 15, octets >> 4), dim=-1).view(*words.shape, 8)
         return (nibbles[..., _AWQ_PLACES] if self.form.layout == "awq" else nibbles).flatten(-2)

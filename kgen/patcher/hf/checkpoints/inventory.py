@@ -10,7 +10,7 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from .errors import CheckpointError
 from .files import Stored
-from .scheme import MARKS
+from .quant_config import MARKS
 
 FLOATS = ("F16", "BF16", "F32")
 # Kernels scale their inputs as they go, and the cache stays in 16 bits.

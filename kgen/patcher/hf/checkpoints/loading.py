@@ -40,22 +40,24 @@ def _load(named: Repository, device: torch.device, dtype: torch.dtype | None, pa
     repository = named.base()
     if (table := repository.table(CONFIG)) is None:
         raise CheckpointError(f"has no {CONFIG}")
-    scheme = quant_methods.of_config(table, repository.table)
-    has_adapter = adapter.check(named, scheme is not None)
+    quant_config = quant_methods.of_config(table, repository.table)
+    has_adapter = adapter.check(named, quant_config is not None)
     with _building(table):
         config = transformers.AutoConfig.from_pretrained(repository.folder, trust_remote_code=False)
     dtype = dtype or config.dtype or _stored_dtype(repository)
     with _building(table):
         empty = pretrained.from_config(config, dtype, "meta")
-    if scheme and empty.dtype not in _HALVES:
+    if quant_config and empty.dtype not in _HALVES:
         raise CheckpointError("is quantized, so it needs dtype=torch.float16 or torch.bfloat16")
     repository.table(GENERATION_CONFIG_NAME)  # transformers would pass over a damaged one
 
     inventory = Inventory(files.tensors(repository, table.get("transformers_weights")), empty)
-    filling = Filling(empty, inventory, scheme, parts)
-    if scheme:
+    filling = Filling(empty, inventory, quant_config, parts)
+    if quant_config:
         inventory.drop_idle_scales()
-    is_strict = bool(scheme) or any(name.startswith(f"{type(empty).__module__}.") for name in parts)
+    is_strict = bool(quant_config) or any(
+        name.startswith(f"{type(empty).__module__}.") for name in parts
+    )
     model = plain.load(empty, inventory.unclaimed() | filling.state_dict(), is_strict)
     model.name_or_path = model.config.name_or_path = repository.source
     _read_generation_config(model, repository)
@@ -64,7 +66,7 @@ def _load(named: Repository, device: torch.device, dtype: torch.dtype | None, pa
     filling.run(model, device)
     for parameter in model.parameters():  # so that none is a view of a file
         parameter.data = parameter.data.to(device, copy=True)
-    if scheme:
+    if quant_config:
         _mark_as_quantized(model, table, saves_adapter=has_adapter)
     return model.to(device).eval()
 

@@ -44,10 +44,11 @@ class HeadAndLoss(TrainingSwap):
         head, binder = fsdp.unwrapped(model.lm_head), context.binder(model)
         if hasattr(model, "router_aux_loss_coef"):
             raise UnsupportedError("its loss has a term for its routers")
-        if type(head) is not nn.Linear or not hasattr(head, "weight") or head.bias is not None:
+        is_plain = type(head) is nn.Linear and hasattr(head, "weight")
+        if not is_plain or head.bias is not None:
             raise UnsupportedError("its head is not a plain linear layer")
         require_stock(head)
-        self._decoder: Decoder = binder.part(Decoder)
+        self._decoder = binder.part(Decoder)
         self.watch_over(model, context, binder.binding, still_called=True)
         self._shape, self._scaling = tuple(head.weight.shape), self._decoder.scaling(model)
         self._names = tuple(inspect.signature(type(model).forward).parameters)[1:]

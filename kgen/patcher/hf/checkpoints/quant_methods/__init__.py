@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from ..keys import Keys
+from ..quant_config import QuantConfig, Renaming
 from ..repository import QUANTIZATION_KEYS
-from ..scheme import Renaming, Scheme
 from . import auto_round, compressed_tensors, fp8, gptq, modelopt
 
-_READERS: dict[str, Callable[[Keys], Scheme]] = {
+_READERS: dict[str, Callable[[Keys], QuantConfig]] = {
     "fp8": fp8.read,
     "fbgemm_fp8": fp8.read_fbgemm,
     "compressed-tensors": compressed_tensors.read,
@@ -34,7 +34,7 @@ _MIXTRAL: list[Renaming] = [
 Beside = Callable[[str], dict[str, Any] | None]  # reads a JSON file next to config.json
 
 
-def of_config(config: Mapping[str, Any], beside: Beside = lambda name: None) -> Scheme | None:
+def of_config(config: Mapping[str, Any], beside: Beside = lambda name: None) -> QuantConfig | None:
     """From a whole config.json, and the makers' own files. A plain model has none."""
     tables = [each for each in (config, config.get("text_config")) if isinstance(each, Mapping)]
     stated = (Keys(t[key], key) for t in tables for key in QUANTIZATION_KEYS if t.get(key))
@@ -59,5 +59,5 @@ def _completed(keys: Keys | None, beside: Beside) -> Keys | None:
     return keys
 
 
-def _read(keys: Keys) -> Scheme:
+def _read(keys: Keys) -> QuantConfig:
     return _READERS[keys.choice("quant_method", list(_READERS))](keys)

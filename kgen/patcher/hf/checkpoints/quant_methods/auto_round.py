@@ -2,9 +2,9 @@
 
 import re
 
-from ....quantized.packing import Packing
+from ....quantized.scheme import Scheme
 from ..keys import Keys
-from ..scheme import ANY, HEAD, Form, Scheme
+from ..quant_config import ANY, HEAD, Form, QuantConfig
 from . import common
 
 _LAYOUTS = {
@@ -19,7 +19,7 @@ _LAYOUTS = {
 _WHOLE_NAME = re.compile(r"(language_)?model\.[\w.]+\.\d+\.[\w.]+")  # of a module in a layer
 
 
-def read(keys: Keys) -> Scheme:
+def read(keys: Keys) -> QuantConfig:
     # Early versions name the layout in backend.
     key = "packing_format" if "packing_format" in keys.values else "backend"
     layout, extra = _LAYOUTS[keys.choice(key, list(_LAYOUTS), "auto")], keys.table("extra_config")
@@ -39,11 +39,11 @@ def read(keys: Keys) -> Scheme:
     required = [common.any_of([*blocks, HEAD.pattern])] if (blocks := common.blocks(keys)) else []
     rules.append((ANY, _form(keys, layout)))
     keys.require_all_read(common.IDLE)
-    return Scheme(rules, left_out, required, named)
+    return QuantConfig(rules, left_out, required, named)
 
 
 def _form(keys: Keys, layout: str) -> Form:
     keys.choice("data_type", ["int", "int_sym", "int_asym"], "int")
     bits = keys.choice("bits", [4] if layout == "awq" else [4, 8])
     has_zeros = not keys.flag("sym", True)
-    return Form(layout, Packing(f"int{bits}", common.group_size(keys), zero_points=has_zeros))
+    return Form(layout, Scheme(f"int{bits}", common.group_size(keys), zero_points=has_zeros))

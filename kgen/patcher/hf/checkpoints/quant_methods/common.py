@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable, Iterable
 
-from ....quantized.packing import GROUP_SIZES
+from ....quantized.scheme import GROUP_SIZES
 from ..keys import Keys
-from ..scheme import ANY, HEAD, Form, Scheme
+from ..quant_config import ANY, HEAD, Form, QuantConfig
 
 GROUPS = tuple(filter(None, GROUP_SIZES))
 _BLOCKS = [[2**power, columns] for power in range(9) for columns in GROUPS]
@@ -31,7 +31,7 @@ IDLE = frozenset(
 
 
 def group_size(keys: Keys) -> int:
-    """As `Packing` has it, with 0 for a whole row."""
+    """As `Scheme` has it, with 0 for a whole row."""
     return int(max(keys.choice("group_size", (-1, *GROUPS), 128), 0))
 
 
@@ -74,7 +74,9 @@ def any_of(expressions: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(f"(?:{each})" for each in expressions))
 
 
-def dynamic_scheme(keys: Keys, form_of: Callable[[Keys], Form], skips_head: bool = True) -> Scheme:
+def dynamic_scheme(
+    keys: Keys, form_of: Callable[[Keys], Form], skips_head: bool = True
+) -> QuantConfig:
     """With GPTQModel's overrides for single modules, and transformers' lists of modules."""
     form, rules, dynamic = form_of(keys), [], keys.table("dynamic")
     left_out = parts(keys, "modules_to_not_convert", "ignored_layers")
@@ -90,4 +92,4 @@ def dynamic_scheme(keys: Keys, form_of: Callable[[Keys], Form], skips_head: bool
     inner = [rf"(.*\.)?{re.escape(n)}$" for n in _flat(keys, "modules_in_block_to_quantize")]
     required = [any_of([*each, HEAD.pattern]) for each in (blocks(keys), inner) if each]
     keys.require_all_read(IDLE)
-    return Scheme([*rules, (ANY, form)], left_out, required)
+    return QuantConfig([*rules, (ANY, form)], left_out, required)

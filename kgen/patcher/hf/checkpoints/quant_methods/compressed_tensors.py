@@ -2,9 +2,9 @@
 
 import re
 
-from ....quantized.packing import Packing
+from ....quantized.scheme import Scheme
 from ..keys import Keys
-from ..scheme import Form, Scheme
+from ..quant_config import Form, QuantConfig
 from . import common
 
 _COMPRESSIONS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized")
@@ -17,7 +17,7 @@ _IDLE = """version format quantization_status global_compression_ratio kv_cache_
     run_compressed dequantize use_optimized_inference"""
 
 
-def read(keys: Keys) -> Scheme:
+def read(keys: Keys) -> QuantConfig:
     keys.table("sparsity_config").choice("format", ["dense"], "dense")  # its zeros are stored
     if keys.get("transform_config"):
         keys.refuse("transform_config", "kgen applies no transforms")
@@ -39,7 +39,7 @@ def read(keys: Keys) -> Scheme:
     rules = [(pattern("config_groups", target), targets[target]) for target in ranked]
     left_out = [pattern("ignore", target) for target in keys.texts("ignore")]
     keys.require_all_read(_IDLE.split())
-    return Scheme(rules, left_out, named=named)
+    return QuantConfig(rules, left_out, named=named)
 
 
 def _form(group: Keys, compression: str) -> Form:
@@ -62,5 +62,5 @@ def _form(group: Keys, compression: str) -> Form:
     weights.require_all_read(["observer", "observer_kwargs", "zp_dtype"])
     rounds_inputs = is_float and group.table("input_activations").get("type") == "float"
     kind = "fp8" if is_float else f"int{bits}"
-    packing = Packing(kind, columns, rows, not is_symmetric, is_ordered, rounds_inputs)
-    return Form(compression if is_packed else "bytes", packing, strategy == "tensor")
+    scheme = Scheme(kind, columns, rows, not is_symmetric, is_ordered, rounds_inputs)
+    return Form(compression if is_packed else "bytes", scheme, strategy == "tensor")

@@ -1,8 +1,8 @@
 """FP8, as transformers, DeepSeek, GPTQModel, auto-round and FBGEMM describe it."""
 
-from ....quantized.packing import Packing
+from ....quantized.scheme import Scheme
 from ..keys import Keys
-from ..scheme import Form, Scheme
+from ..quant_config import Form, QuantConfig
 from . import common
 
 _E4M3 = ("e4m3", "float8_e4m3", "float8_e4m3fn", "fp8")
@@ -10,7 +10,7 @@ _E4M3 = ("e4m3", "float8_e4m3", "float8_e4m3fn", "fp8")
 _IDLE = """group_size desc_act pack_dtype modules_to_convert kv_cache_scheme kv_cache_quant_algo"""
 
 
-def read(keys: Keys) -> Scheme:
+def read(keys: Keys) -> QuantConfig:
     keys.choice("activation_scheme", ["dynamic", "static"], "dynamic")
     keys.choice("scale_fmt", ["float", "ue8m0"], "float")
     keys.choice("expert_dtype", ["fp8"], "fp8")
@@ -19,9 +19,9 @@ def read(keys: Keys) -> Scheme:
     return common.dynamic_scheme(keys, _form, skips_head=not has_list)
 
 
-def read_fbgemm(keys: Keys) -> Scheme:
+def read_fbgemm(keys: Keys) -> QuantConfig:
     keys.get("activation_scale_ub")  # it would clip outliers, which our inputs keep
-    rows = Form("bytes", Packing("fp8", 0, fp8_activations=True))
+    rows = Form("bytes", Scheme("fp8", 0, fp8_activations=True))
     return common.dynamic_scheme(keys, lambda _: rows, not keys.get("modules_to_not_convert"))
 
 
@@ -39,5 +39,5 @@ def _form(keys: Keys) -> Form:
     usual = "block" if keys.get("weight_block_size") else "row" if divides else "tensor"
     method = keys.choice("weight_scale_method", ["tensor", "row", "block"], usual)
     rows, columns = common.block(keys, "weight_block_size") if method == "block" else (1, 0)
-    packing = Packing("fp8", columns, rows, fp8_activations=not divides)
-    return Form("bytes", packing, method == "tensor", divides)
+    scheme = Scheme("fp8", columns, rows, fp8_activations=not divides)
+    return Form("bytes", scheme, method == "tensor", divides)

@@ -3,15 +3,15 @@
 import fnmatch
 import re
 
-from ....quantized.packing import Packing
+from ....quantized.scheme import Scheme
 from ..keys import Keys
-from ..scheme import ANY, Form, Scheme
+from ..quant_config import ANY, Form, QuantConfig
 from . import common
 
 _FORMS = {
-    "fp8": Form("bytes", Packing("fp8", 0, fp8_activations=True), one_scale=True),
-    "fp8_per_channel_per_token": Form("bytes", Packing("fp8", 0, fp8_activations=True)),
-    "w8a16": Form("bytes", Packing("int8", 0)),
+    "fp8": Form("bytes", Scheme("fp8", 0, fp8_activations=True), one_scale=True),
+    "fp8_per_channel_per_token": Form("bytes", Scheme("fp8", 0, fp8_activations=True)),
+    "w8a16": Form("bytes", Scheme("int8", 0)),
 }
 _BLOCKS, _MIXED = "fp8_pb_wo", "mixed_precision"
 # config_groups restates quant_algo, and the cache stays in 16 bits.
@@ -19,7 +19,7 @@ _IDLE = """producer quant_library config_groups kv_cache_scheme kv_cache_quant_a
     kv_cache_quantized_layers kv_cache_schema_version kv_cache_deployment_supported"""
 
 
-def read(keys: Keys) -> Scheme:
+def read(keys: Keys) -> QuantConfig:
     algorithm = keys.choice("quant_algo", [*_FORMS, _BLOCKS, _MIXED, None])
     rules, named = [], {}
     if algorithm == _MIXED:
@@ -33,7 +33,7 @@ def read(keys: Keys) -> Scheme:
     wildcards = keys.texts("exclude_modules") + keys.texts("ignore")
     keys.require_all_read(_IDLE.split())
     left_out = [re.compile(rf"(.*\.)?{fnmatch.translate(each)}") for each in wildcards]
-    return Scheme(rules, left_out, named=named)
+    return QuantConfig(rules, left_out, named=named)
 
 
 def _form(keys: Keys) -> Form:
@@ -42,4 +42,4 @@ def _form(keys: Keys) -> Form:
         keys.get("group_size")  # early versions write it for every algorithm
         return _FORMS[algorithm]
     size = keys.choice("group_size", [each for each in common.GROUPS if each <= 256], 128)
-    return Form("bytes", Packing("fp8", size, size))
+    return Form("bytes", Scheme("fp8", size, size))

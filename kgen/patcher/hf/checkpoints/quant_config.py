@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ...quantized.packing import Packing
+from ...quantized.scheme import Scheme
 
 MARKS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")  # of a quantized module
 ANY, HEAD = re.compile(""), re.compile(r"(.*\.)?lm_head$")
@@ -18,13 +18,13 @@ class Form:
     """How one weight is stored."""
 
     layout: str  # "gptq", "gptq_v2", "awq", "pack-quantized", or "bytes" for FP8 and int8
-    packing: Packing
+    scheme: Scheme
     one_scale: bool = False  # for the whole tensor
     divides: bool = False  # the values are divided by their scales
 
 
 @dataclass(frozen=True)
-class Scheme:
+class QuantConfig:
     """Patterns match the start of a module's name, in any of its spellings."""
 
     rules: Sequence[tuple[re.Pattern[str], Form | None]]  # the first that matches holds
@@ -35,7 +35,7 @@ class Scheme:
     renamings: Sequence[Renaming] = ()
     quantized: frozenset[str] | None = None  # the modules that the checkpoint shows to be
 
-    def with_tensors(self, names: Iterable[str]) -> "Scheme":
+    def with_tensors(self, names: Iterable[str]) -> "QuantConfig":
         parts = (name.rpartition(".") for name in names)
         return replace(self, quantized=frozenset(path for path, _, role in parts if role in MARKS))
 
@@ -48,7 +48,7 @@ class Scheme:
                 return self.named[name]
         return next((form for rule, form in self.rules if any(map(rule.match, names))), None)
 
-    def packing_of(self, path: str) -> Packing | None:
+    def scheme_of(self, path: str) -> Scheme | None:
         """What `load` will make of a linear layer, or without tensors, what the config implies."""
         names = self._spellings(path)
 
@@ -62,7 +62,7 @@ class Scheme:
         else:
             stored = frozenset([path])
         form = self.form_of(path, min(stored)) if stored else None
-        return form.packing if form else None
+        return form.scheme if form else None
 
     def _spellings(self, path: str) -> set[str]:
         names = {path}

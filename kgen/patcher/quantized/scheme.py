@@ -1,4 +1,4 @@
-"""What kind of quantized weight a layer has. Nothing here needs torch."""
+"""A quantization scheme: what kind of weight a layer has. Nothing here needs torch."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
@@ -9,7 +9,7 @@ FP8_STEP = 128  # columns of an input that share a scale when it is rounded to F
 
 
 @dataclass(frozen=True)
-class Packing:
+class Scheme:
     """Its fields are parameters of the kernels that read such weights, under the same names."""
 
     weights: str  # "int4", "int8" or "fp8"
@@ -30,7 +30,7 @@ class Packing:
     @property
     def parameters(self) -> dict[str, Any]:
         """As in a manifest, which leaves out the defaults."""
-        usual = asdict(Packing("", -1))
+        usual = asdict(Scheme("", -1))
         return {name: value for name, value in asdict(self).items() if value != usual[name]}
 
     def suits_fp8_cores(self, k: int) -> bool:
@@ -41,7 +41,7 @@ class Packing:
         return -(-n // self.scale_rows), -(-k // (self.group_size or k))
 
 
-def stacked_packings(stored: Mapping[str, Packing | None]) -> tuple[Packing, Packing] | None:
+def stacked_schemes(stored: Mapping[str, Scheme | None]) -> tuple[Scheme, Scheme] | None:
     """Those of gate_up and of down that hold every expert's weights exactly, unless all are plain.
 
     `stored` has each expert's gate, up and down projection in turn, by their paths.
@@ -53,16 +53,16 @@ def stacked_packings(stored: Mapping[str, Packing | None]) -> tuple[Packing, Pac
     if len(kinds) > 1:
         found = " and ".join(f"{path} is {kind}" for kind, path in kinds.items())
         raise ValueError(f"a layer's experts are not all quantized alike: {found}")
-    if not (packings := [each for each in stored.values() if each]):
+    if not (schemes := [each for each in stored.values() if each]):
         return None
-    common = Packing(
-        max(packings, key=lambda each: each.bits).weights,
+    common = Scheme(
+        max(schemes, key=lambda each: each.bits).weights,
         group_size=0,
-        scale_rows=min(each.scale_rows for each in packings),
-        zero_points=any(each.zero_points for each in packings),
-        fp8_activations=all(each.fp8_activations for each in packings),
+        scale_rows=min(each.scale_rows for each in schemes),
+        zero_points=any(each.zero_points for each in schemes),
+        fp8_activations=all(each.fp8_activations for each in schemes),
     )
-    gates_and_ups, downs = packings[0::3] + packings[1::3], packings[2::3]
+    gates_and_ups, downs = schemes[0::3] + schemes[1::3], schemes[2::3]
     # Down needs no order, since the rows of gate_up can be put in its order instead.
     is_ordered = any(each.act_order for each in gates_and_ups)
     return (
@@ -71,5 +71,5 @@ def stacked_packings(stored: Mapping[str, Packing | None]) -> tuple[Packing, Pac
     )
 
 
-def _smallest_group(packings: Iterable[Packing]) -> int:
-    return min((each.group_size for each in packings if each.group_size), default=0)
+def _smallest_group(schemes: Iterable[Scheme]) -> int:
+    return min((each.group_size for each in schemes if each.group_size), default=0)
