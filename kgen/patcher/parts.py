@@ -52,50 +52,68 @@ def find(table: Table, module: object) -> Part | None:
 
 
 def tensor(module: Any, name: str) -> Any:
-    """A module finds its own parameters only after a failed search, which takes a microsecond."""
+    """A module finds its own tensors only after a failed search, which takes a microsecond."""
     found = module._parameters
+    found = found if name in found else module._buffers
     return found[name] if name in found else getattr(module, name, None)
+
+
+class Paths:
+    """Finds many modules within one, with a single lookup for each. Calls are bound by the host."""
+
+    def __init__(self) -> None:
+        self._places, self._steps = {"": 0}, list[tuple[int, str]]()
+
+    def place(self, path: str) -> int:
+        """Of that module in the list that `modules` gives."""
+        if path not in self._places:
+            parent, _, name = path.rpartition(".")
+            self._steps.append((self.place(parent), name))
+            self._places[path] = len(self._steps)
+        return self._places[path]
+
+    def modules(self, root: Any) -> list[Any]:
+        """None stands for one that is gone."""
+        found = [root]
+        for parent, name in self._steps:
+            found.append(None if found[parent] is None else found[parent]._modules.get(name))
+        return found
 
 
 class Claim(NamedTuple):
     """What the kernels rely on in one module."""
 
-    steps: tuple[str, ...]  # the way to it
     settings: Sequence[str]  # attributes that must not change
-    weights: Sequence[str]  # tensors that must be in the activations' dtype
-    others: Sequence[str]  # and those that need not
     is_called: bool  # its own code runs, and no kernel in its place
 
 
-@dataclass
 class Binding:
     """All that parts have said of a module and of those within it."""
 
-    claims: dict[str, Claim] = field(default_factory=dict)  # by path
-    parts: dict[str, Part] = field(default_factory=dict)  # likewise
-    kernels: dict[str, str] = field(default_factory=dict)  # the use of each request
-    loop_kernels: dict[str, str] = field(default_factory=dict)  # which only `generate` needs
-    is_sharded: bool = False
-
-    def modules(self, module: Any) -> list[Any]:
-        """Those that are claimed, itself first."""
-        return [_reach(module, claim.steps) for claim in self.claims.values()]
+    def __init__(self) -> None:
+        self.claims: dict[str, Claim] = {}  # by path
+        self.parts: dict[str, Part] = {}  # likewise
+        self.kernels: dict[str, str] = {}  # the use of each request
+        self.loop_kernels: dict[str, str] = {}  # which only `generate` needs
+        self.paths, self.is_sharded = Paths(), False
+        # By their modules' places: tensors that must be in the activations' dtype, those that need
+        # not, and the parts that may have a fallback reason.
+        self.weights: list[tuple[int, str]] = []
+        self.others: list[tuple[int, str]] = []
+        self.asked: list[tuple[int, Part]] = []
 
     def tensors(self, module: Any) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """The weights and the others, as the module has them now."""
-        weights, others = [], []
-        for claim in self.claims.values():
-            if claim.weights or claim.others:
-                owner = _reach(module, claim.steps)
-                weights += [tensor(owner, name) for name in claim.weights]
-                others += [tensor(owner, name) for name in claim.others]
+        modules = self.paths.modules(module)
+        weights = [tensor(modules[place], name) for place, name in self.weights]
         if self.is_sharded:
             weights = [getattr(each, "_local_tensor", each) for each in weights]
-        return weights, others
+        return weights, [tensor(modules[place], name) for place, name in self.others]
 
     def fallback_reason(self, module: Any) -> str | None:
-        for path, part in self.parts.items():
-            if reason := part.fallback_reason(_reach(module, self.claims[path].steps)):
+        modules = self.paths.modules(module) if self.asked else []
+        for place, part in self.asked:
+            if reason := part.fallback_reason(modules[place]):
                 return reason
         return None
 
@@ -124,6 +142,8 @@ class Binder:
             raise UnsupportedError(f"its {name}, which has no part of the kind {kind.__name__}")
         part = self.binding.parts[self.path] = copy.copy(found)
         self.claim()
+        if part.dropouts or type(part).fallback_reason is not Part.fallback_reason:
+            self.binding.asked.append((self.binding.paths.place(self.path), part))
         return part
 
     def bind(self, kind: type[P], *arguments: Any) -> P:
@@ -139,10 +159,11 @@ class Binder:
         is_called: bool = False,
     ) -> None:
         """Those of these attributes that the module has. A change then keeps a call from them."""
-        steps, module = tuple(filter(None, self.path.split("."))), self.module
-        held = ([n for n in names if tensor(module, n) is not None] for names in (weights, others))
-        known = [name for name in settings if hasattr(module, name)]
-        self.binding.claims[self.path] = Claim(steps, known, next(held), next(held), is_called)
+        module, binding, place = self.module, self.binding, self.binding.paths.place(self.path)
+        binding.claims[self.path] = Claim([n for n in settings if hasattr(module, n)], is_called)
+        for names, held in ((weights, binding.weights), (others, binding.others)):
+            found = ((place, name) for name in names if tensor(module, name) is not None)
+            held += [each for each in found if each not in held]
 
     def kernel(self, family: str, use: str = "", in_loop: bool = False, **parameters: Any) -> str:
         """Ask for a kernel, and get the request that launches it. `use` goes into a manifest."""
@@ -150,9 +171,3 @@ class Binder:
         kernels = self.binding.loop_kernels if in_loop else self.binding.kernels
         kernels.setdefault(wanted, f"{self.path}: {use}".strip(": "))
         return wanted
-
-
-def _reach(module: Any, steps: Sequence[str]) -> Any:
-    for step in steps:
-        module = module._modules[step]
-    return module

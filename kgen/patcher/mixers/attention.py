@@ -101,7 +101,7 @@ class Attention(Mixer):
         layer_type = config.layer_types[module.layer_idx] if has_types else ""
         has_window = self.windows == "all" or (self.windows and layer_type == "sliding_attention")
         # Where transformers lets SDPA run such a model at all, it leaves the cap out.
-        cap = self.soft_cap if config._attn_implementation != "sdpa" else None
+        cap = self.soft_cap and config._attn_implementation != "sdpa" and self.soft_cap
         turned = layer_type if self.rope_by_layer_type else ""
         kind = Rope(turned if _rotates(module) else None, self.rotary_dim, bool(self.query_scales))
         window = (has_window and config.sliding_window) or 0

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ...errors import UnsupportedError
-from ...parts import tensor
+from ...parts import Paths, tensor
 from . import hub
 from .forwards import watchers
 from .functions import Functions
@@ -31,36 +31,31 @@ class Watch:
         replaced: Sequence[str] = (),
         still_called: bool = False,
     ) -> None:
-        self._parts, self._replaced, self._functions = [], replaced, Functions()
-        self._still_called = still_called
-        kinds: dict[type, None] = {}
+        self._modules, self._paths, self._functions = [], Paths(), Functions()
+        self._replaced, self._still_called = replaced, still_called
+        methods: dict[type, Any] = {}
         for path, names in settings.items():
-            part = module.get_submodule(path)
+            kind = type(part := module.get_submodule(path))
+            if kind not in methods:
+                methods[kind] = methods_of(kind)
+                if path or not still_called:
+                    self._functions.add_calls_of_module(kind)
+            others = tuple(name for name, _ in methods[kind] if name != "forward")
             values = tuple((name, setting(part, name)) for name in names)
-            shapes = tuple(
-                (name, getattr(p, "shape", None)) for name, p in part._parameters.items()
-            )
-            steps = tuple(path.split(".")) if path else ()
-            self._parts.append((steps, type(part), methods_of(type(part)), values, shapes))
-            if path or not still_called:
-                kinds[type(part)] = None
-        for kind in kinds:
-            self._functions.add_calls_of_module(kind)
+            shapes = tuple((n, getattr(p, "shape", None)) for n, p in part._parameters.items())
+            self._modules.append((self._paths.place(path), kind, others, values, shapes))
+        self._methods = tuple((kind, *each) for kind in methods for each in methods[kind])
         if reason := self.change(module):
             raise UnsupportedError(reason)
 
     def change(self, module: nn.Module) -> str | None:
-        for steps, kind, methods, values, shapes in self._parts:
-            part: Any = module
-            for step in steps:
-                part = part._modules.get(step) if part is not None else None
-            if type(part) is not kind:
+        modules = self._paths.modules(module)
+        for place, kind, others, values, shapes in self._modules:
+            if type(part := modules[place]) is not kind:
                 return "a module was replaced"
             state = part.__dict__
-            for name, method in methods:
-                if getattr(kind, name) is not method:
-                    return f"{kind.__name__}.{name} was replaced"
-                if name != "forward" and name in state:
+            for name in others:
+                if name in state:
                     return f"a module's {name} was replaced"
             for name, value in values:
                 if setting(part, name) != value:
@@ -68,11 +63,14 @@ class Watch:
             for name, shape in shapes:
                 if getattr(tensor(part, name), "shape", None) != shape:
                     return f"{name} was added, removed or resized"
-            if steps and (reason := watchers(part, self._replaced)):
+            if place and (reason := watchers(part, self._replaced)):
                 return reason
-            is_skipped = "_kernel_funcs" in state and (steps or not self._still_called)
+            is_skipped = "_kernel_funcs" in state and (place or not self._still_called)
             if is_skipped and (reason := hub.replaced_function(part)):
                 return reason
+        for kind, name, method in self._methods:
+            if getattr(kind, name) is not method:
+                return f"{kind.__name__}.{name} was replaced"
         return self._functions.change()
 
 

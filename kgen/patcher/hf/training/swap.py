@@ -61,7 +61,7 @@ class TrainingSwap(Swap):
     def fallback_reason(self, module: Any) -> str | None:
         if reason := super().fallback_reason(fsdp.unwrapped(module)):
             return reason
-        fused = self._binding.modules(module)[1:]
+        fused = self._binding.paths.modules(module)[1:]
         return guard.backward_hooks(*fused) or self._binding.fallback_reason(module)
 
     def count_fallback(self, patch: Patch, module: Any, reason: str) -> None:
