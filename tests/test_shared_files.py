@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from kgen.patching.sources import Folder
 from support import ROOT, assert_passes_ruff, assert_refused, edit
 
 from kgen.codegen.render import render_all
 from kgen.runtime import loader
 from kgen.runtime.gpu import Gpu
+from kgen.runtime.sources import Folder
 from kgen.specs import header, manifest, spec
 from kgen.tune import tuner
 from kgen.tune.job import Won
