@@ -90,7 +90,8 @@ class Layer(Part):
     def probe(self, layer: Any) -> None:
         """How it joins its modules, whatever those compute."""
         first, mixer = self.mixer_branch, _Recorder()
-        dropouts = {b.dropout: nn.Identity() for b in (first, self.ffn_branch) if b.dropout}
+        names = filter(None, (first.dropout, self.ffn_branch.dropout))
+        dropouts = {name: probes.unseen(nn.Identity()) for name in names}
         twin = probes.small(layer, **dropouts, **{first.body: mixer})
         named = list(inspect.signature(type(layer).forward).parameters.values())[2:]
         passed = (p for p in named if p.kind != p.VAR_KEYWORD and p.default in (None, p.empty))

@@ -4,15 +4,12 @@ A vendored folder may be years older than the transformers that it meets. So eac
 once, on the CPU and with random weights, beside its formula in torch. The model is only read.
 """
 
-import contextlib
-import warnings
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
-from torch.nn.modules import module as every_module
 from torch.utils._python_dispatch import _disable_current_modes
 
 HIDDEN, INTERMEDIATE, VOCABULARY = 8, 12, 11
@@ -28,6 +25,7 @@ _VALUES = {
 }
 _NOT_COPIED = frozenset((*vars(nn.Module()), "_old_forward", "_hf_hook", "_compiled_call_impl"))
 _TOLERANCE = 1e-4  # the copies are float64, but transformers does some steps in float32
+_lock, _generator = threading.Lock(), torch.Generator("cpu")
 
 
 class MismatchError(Exception):
@@ -35,7 +33,7 @@ class MismatchError(Exception):
 
 
 def random(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, dtype=torch.float64)
+    return torch.randn(shape, generator=_generator, dtype=torch.float64)
 
 
 class Linear(nn.Module):
@@ -43,6 +41,7 @@ class Linear(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
         super().__init__()
+        unseen(self)
         self.in_features, self.out_features = inputs, outputs
         self.weight = random(outputs, inputs) * inputs**-0.5
         self.bias = random(outputs) * 1e-3 if bias else None
@@ -57,6 +56,7 @@ class Marker(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
+        unseen(self)
         self.weight = random(1)
 
     def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
@@ -83,7 +83,7 @@ def small(module: Any, /, **given: Any) -> Any:
         if name not in _NOT_COPIED and not callable(getattr(type(module), name, None)):
             state[name] = values.get(name, value)
     if "_kernel_funcs" in state:  # those from the hub run only on a GPU
-        state["_kernel_funcs"] = {name: type(f)() for name, f in module._kernel_funcs.items()}
+        state["_kernel_funcs"] = {n: unseen(type(f)()) for n, f in module._kernel_funcs.items()}
     if "config" in state and "config" not in given:
         state["config"] = _Config(module.config, values)
     for kind in ("_parameters", "_buffers"):
@@ -93,7 +93,7 @@ def small(module: Any, /, **given: Any) -> Any:
     for name, child in module._modules.items():
         twin._modules[name] = given.get(name, None if child is None else Marker())
     twin.training = False
-    return twin
+    return unseen(twin)
 
 
 def trials(twin: nn.Module) -> Iterator[tuple[torch.Tensor, float]]:
@@ -119,18 +119,16 @@ def require_close(what: str, got: Any, expected: torch.Tensor) -> None:
 
 
 def mismatch(probe: Callable[[], None]) -> str | None:
-    """It has a seed of its own, and no gradients, autocast, modes, global hooks or warnings."""
+    """Without gradients, autocast or modes. It changes nothing that another thread could see."""
     try:
         with (
+            _lock,
             _disable_current_modes(),
             torch._C.DisableTorchFunction(),
             torch.no_grad(),
             torch.autocast("cpu", enabled=False),
-            torch.random.fork_rng([]),
-            warnings.catch_warnings(action="ignore"),
-            without_global_hooks(),
         ):
-            torch.default_generator.manual_seed(0)
+            _generator.manual_seed(0)
             probe()
     except MismatchError as difference:
         return str(difference)
@@ -139,5 +137,7 @@ def mismatch(probe: Callable[[], None]) -> str | None:
     return None
 
 
-def without_global_hooks() -> contextlib.AbstractContextManager[Any]:
-    return mock.patch.multiple(every_module, _global_forward_hooks={}, _global_forward_pre_hooks={})
+def unseen(module: Any) -> Any:
+    """Its calls then go straight to its forward, and past any global hook."""
+    vars(module)["_call_impl"] = lambda *given, **named: module.forward(*given, **named)
+    return module

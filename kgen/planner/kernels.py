@@ -52,7 +52,9 @@ def plan(
         raise KgenError(f"--tp {ranks} is not for this {document.model_type}: {reason}")
     layers = [name for name, each in model.named_modules() if isinstance(run.part_of(each), Layer)]
     is_served = ranks > 1 or (bool(layers) and whole.swapped.keys() >= {*layers})
-    single = _SINGLE if fallbacks or document.has_adapter or not is_served else ()
+    # torch's own code would unpack a quantized weight for each call.
+    needs_single = document.has_adapter or document.quant_config or not is_served
+    single = _SINGLE if fallbacks or needs_single else ()
     single = tuple(name for name in single if ranks == 1 or name.endswith(("norms", "residual")))
     reached = run.walk(*single)
     if document.has_adapter and ranks == 1:

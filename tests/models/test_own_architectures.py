@@ -77,7 +77,8 @@ def test_a_part_with_a_kernel_of_its_own(relu2, tiny_model, kgen, vendored, ids)
     assert_takes_the_loop(model, library.patch, ids)
     render_for(model, kgen)
     assert assert_takes_the_loop(model, vendored().patch, ids).calls["relu2_w160_fp32"] == 2
-    assert kgen("verify", "relu2_w160_fp32").exit_code == 0
+    verified = kgen("verify", "relu2_w160_fp32")
+    assert verified.exit_code == 0, verified.output
 
 
 def test_a_kernel_for_any_module(relu2, tiny_model, kgen, vendored, ids):

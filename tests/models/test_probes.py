@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -134,6 +135,22 @@ def test_nobody_notices_a_probe(training, tiny_model):
     assert not seen and not patch.calls and "model.norm" in patch.swapped
     assert torch.equal(torch.get_rng_state(), before[0]) and not model.training
     assert (model.config, {*transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS}) == before[1:]
+
+
+def test_a_probe_changes_nothing_that_another_thread_sees(tiny_model, monkeypatch):
+    """The loop's own runs in the first call of `generate`, which a server makes on any thread."""
+
+    def shared_state():
+        hooks = torch.nn.modules.module._global_forward_pre_hooks
+        return id(hooks), id(warnings.filters), torch.get_rng_state().tolist()
+
+    model, seen, draw = tiny_model(**SMALL), [], probes.random
+    monkeypatch.setattr(probes, "random", lambda *s: seen.append(shared_state()) or draw(*s))
+    before = shared_state()
+    library.patch(model)
+    count = len(seen)
+    model.generate(torch.tensor([[5]], device=model.device), max_new_tokens=1)
+    assert 0 < count < len(seen) and all(each == before for each in seen)
 
 
 def test_no_global_hook_sees_the_probe_of_a_pair_module(device):

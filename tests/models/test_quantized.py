@@ -101,7 +101,9 @@ MODELS = {
 
 
 @pytest.mark.parametrize(("options", "launches"), MODELS.values(), ids=MODELS)
-def test_generate_gives_the_logits_of_the_dequantized_twin(options, launches, twins):
+def test_generate_gives_the_logits_of_the_dequantized_twin(options, launches, twins, monkeypatch):
+    # On a GPU the prompt is padded, and more than 32 rows would be rounded to FP8.
+    monkeypatch.setattr("kgen.patcher.engine.session._ROUND_TOKENS", 8)
     model, twin = twins(**options)
     patch = library.patch(model, strict=True)
     assert "generate" in patch.swapped, patch.left
@@ -195,7 +197,7 @@ def test_the_manifest_from_init_is_just_what_patch_needs(
     model_type, quantization, options, tiny_model, kgen, device
 ):
     write_config(tiny_model(model_type, torch.float16, **SIZES | options), quantization)
-    assert kgen("init", "--model", ".", "--fallbacks").exit_code == kgen("render").exit_code == 0
+    assert kgen("init", "--model", ".").exit_code == kgen("render").exit_code == 0
     model = building.build(config.read("."), device)
     expected, patch = logits(model), library.patch(model, "generated")
     assert_close(logits(model), expected)
@@ -256,9 +258,9 @@ def test_init_writes_the_kernels_of_a_loaded_checkpoint(
     assert_close(generated(model), generated(type(plain).from_pretrained(twin).to(device)))
 
 
-def assert_init_serves(folder, kgen, *options):
+def assert_init_serves(folder, kgen):
     """Every module that the JIT serves, but for an adapter's own small matrices."""
-    assert kgen("init", "--model", folder, *options).exit_code == kgen("render").exit_code == 0
+    assert kgen("init", "--model", folder).exit_code == kgen("render").exit_code == 0
     patches = [library.patch(library.load(folder, patched=False), k) for k in ("generated", None)]
     got, expected = ({name for name in p.swapped if "lora_" not in name} for p in patches)
     assert got == expected, patches[0].left
@@ -279,7 +281,7 @@ def test_init_sees_in_the_tensors_what_the_config_does_not_say(tiny_model, tmp_p
 
     plain = tiny_model("llama", torch.float16, **SIZES).cpu()
     folder, _ = checkpoints.write(plain, tmp_path, keys, in_turns, chosen)
-    assert "generate" in assert_init_serves(folder, kgen, "--fallbacks")
+    assert "generate" in assert_init_serves(folder, kgen)
 
 
 def test_init_serves_the_projections_under_an_adapter(tiny_model, tmp_path, kgen):

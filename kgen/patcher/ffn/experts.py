@@ -138,6 +138,7 @@ class Formula(nn.Module):
 
     def __init__(self, count: int) -> None:
         super().__init__()
+        probes.unseen(self)
         self.gate_up = probes.random(count, 2 * INTERMEDIATE, HIDDEN)
         self.down = probes.random(count, HIDDEN, INTERMEDIATE)
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ..parts import tensor as tensor_of
-from ..probes import without_global_hooks
+from ..probes import unseen
 
 RESIDUES = 5
 _MOST_PARAMETERS = 16
@@ -159,16 +159,15 @@ _MASK = (
 
 @contextlib.contextmanager
 def plainly() -> Iterator[None]:
-    """Without gradients, global hooks or the caller's autocast."""
+    """Without gradients or the caller's autocast."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.no_grad())
-        stack.enter_context(without_global_hooks())
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             stack.enter_context(torch.autocast(device, enabled=False))
         yield
 
 
-def without_hooks(module: nn.Module, weights: Mapping[int, nn.Parameter]) -> nn.Module:
+def without_hooks(module: nn.Module, weights: Mapping[int, nn.Parameter]) -> Any:
     """A copy of the module and its children that has these weights, and that nobody watches."""
     twin = copy.copy(module)
     for name in ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl"):
@@ -181,4 +180,4 @@ def without_hooks(module: nn.Module, weights: Mapping[int, nn.Parameter]) -> nn.
             n: None if m is None else without_hooks(m, weights) for n, m in module._modules.items()
         },
     )
-    return twin
+    return unseen(twin)

@@ -12,6 +12,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 
 from ...errors import UnsupportedError
 from .methods import methods_of
@@ -28,6 +29,7 @@ class Functions:
 
     def __init__(self, owner: ModuleType | None = None, names: Sequence[str] = ()) -> None:
         self._watched: list[tuple[Any, str, Any]] = []
+        self._cached: list[tuple[Any, str, Any]] = []
         self._registered: list[tuple[Any, str, Any]] = []
         for name in names:
             function = inspect.unwrap(_undecorated(getattr(owner, name)))
@@ -36,7 +38,8 @@ class Functions:
             self._add(owner, name)
 
     def change(self) -> str | None:
-        for owner, name, function in self._watched:
+        # torch 2.11 cannot trace a comparison of cached functions, so a graph has no guard on them.
+        for owner, name, function in self._watched + self._cached * (not is_compiling()):
             if getattr(owner, name) is not function:
                 return f"{name} was replaced"
         for registry, name, function in self._registered:
@@ -84,12 +87,13 @@ class Functions:
         function = getattr(owner, name, None)
         if not callable(function) or isinstance(function, type):
             return
-        if any(name == known and owner is home for home, known, _ in self._watched):
+        if any(name == known and owner is home for home, known, _ in self._watched + self._cached):
             return
         plain = _undecorated(function)
         if not _is_stock(plain, owner, name):
             raise UnsupportedError(f"{name} was replaced")
-        self._watched.append((owner, name, function))
+        is_cached = type(function).__module__ == "functools"
+        (self._cached if is_cached else self._watched).append((owner, name, function))
         if getattr(plain, "__module__", None) == owner.__name__ != "torch":
             self._add_calls_of(plain)
 

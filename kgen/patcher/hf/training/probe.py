@@ -16,7 +16,7 @@ IGNORED = -100
 
 def probe(scaling: Scaling, loss: Callable[..., Any], model: Any) -> None:
     """From the last hidden states to the loss, with each argument that the kernel takes over."""
-    backbone, head = _Backbone(), probes.Linear(HIDDEN, VOCABULARY, bias=False)
+    backbone, head = probes.unseen(_Backbone()), probes.Linear(HIDDEN, VOCABULARY, bias=False)
     twin = probes.small(model, model=backbone, lm_head=head, return_dict=True)
     twin.training, twin.loss_function = True, loss
     labels = torch.tensor([[1, 0, IGNORED], [3, VOCABULARY - 1, 5]])
