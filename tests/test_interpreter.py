@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 from support import ROOT
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 pytestmark = pytest.mark.kernels
 interpreter_only = pytest.mark.skipif(torch.cuda.is_available(), reason="tests the interpreter")
@@ -173,6 +174,53 @@ def test_later_operations_on_the_same_types_are_right_too(dtypes, device):
         results = (a + b, 3 - a + b, a * b * high, quotient, a.fmod(b), (a < b) & (b >= -2))
         expected = torch.stack([result.double() for result in results])
         torch.testing.assert_close(out, expected, rtol=2e-7 * a.is_floating_point(), atol=0)
+
+
+@triton.jit
+def _lookalikes(x_ptr, out_ptr):
+    index = tl.arange(0, 4)
+    a, b = tl.load(x_ptr + index), tl.load(x_ptr + 4 + index)
+    out_ptr += tl.program_id(0) * 16 + index
+    tl.store(out_ptr, tl.maximum(a, a))
+    tl.store(out_ptr + 4, tl.maximum(a, b))
+    tl.store(out_ptr + 8, tl.load(x_ptr + index, index < tl.program_id(0), other=1.0))
+    tl.store(out_ptr + 12, tl.load(x_ptr + index, index < tl.program_id(0), other=2.0))
+
+
+def test_operations_on_the_same_types_keep_their_own_operands_and_constants(device):
+    x, out = torch.randn(2, 4, device=device), torch.empty(5, 4, 4, device=device)
+    _lookalikes[(5,)](x, out)
+    for program, rows in enumerate(out):
+        masked = [x[0].where(torch.arange(4, device=device) < program, n) for n in (1.0, 2.0)]
+        assert torch.equal(rows, torch.stack([x[0], x.amax(0), *masked]))
+
+
+@triton.jit
+def _move_words(x_ptr):
+    words = (x_ptr + 1).to(tl.pointer_type(tl.int32)) + tl.arange(0, 2)
+    tl.store(words + 2, tl.load(words))
+
+
+@interpreter_only
+def test_a_misaligned_address_is_not_rounded():
+    x = torch.arange(10, dtype=torch.int16)
+    _move_words[(1,)](x)
+    assert x.tolist() == [0, 1, 2, 3, 4, 1, 2, 3, 4, 9]
+
+
+@triton.jit
+def _move_block(source, sink, row, column):
+    sink.store([0, 4], source.load([row, column]))
+
+
+@interpreter_only
+def test_a_descriptor_pads_its_loads_and_clips_its_stores():
+    x, out = torch.randn(3, 12), torch.ones(2, 8)
+    descriptors = [TensorDescriptor.from_tensor(each, [4, 8]) for each in (x, out)]
+    _move_block[(1,)](*descriptors, 2, 8)
+    assert out.tolist() == [[1] * 4 + x[2, 8:].tolist(), [1] * 4 + [0] * 4]
+    with pytest.raises(Exception, match="16 bytes"):
+        _move_block[(1,)](*descriptors, 0, 1)
 
 
 @interpreter_only

@@ -5,6 +5,7 @@ process runs it. So kernels never run in the one that the user started.
 """
 
 import contextlib
+import gc
 import os
 import pkgutil
 import signal
@@ -28,10 +29,18 @@ DEFAULT_TIMEOUT = 600.0
 _START_TIMEOUT = 300.0
 
 Kind = Literal["gpu", "interpreter", "compiler"]
+# Several of these run at once, so threads would only spin. And glibc would hand the memory of each
+# large temporary array back to the system, and fault it in again.
+_ON_A_CPU = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "OMP_NUM_THREADS": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 * 2**20),
+}
 _ENVIRONMENTS: dict[Kind, dict[str, str]] = {
     "gpu": {"TRITON_INTERPRET": "0"},
-    "interpreter": {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""},
-    "compiler": {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""},
+    "interpreter": {"TRITON_INTERPRET": "1", **_ON_A_CPU},
+    "compiler": {"TRITON_INTERPRET": "0", **_ON_A_CPU},
 }
 
 
@@ -135,6 +144,7 @@ def serve(descriptor: int) -> None:
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
     import torch  # noqa: F401 (slow, and no job's timeout should pay for it)
 
+    gc.freeze()  # or each full collection would walk all of torch
     connection = Connection(descriptor)
     connection.send(("ready", None))
     while True:

@@ -5,7 +5,7 @@ run some instructions, and lets a kernel read and write any address. These patch
 names, so tests/test_interpreter.py holds each of them against torch.
 """
 
-from kgen.runtime.interpreter import bounds, corrections, operators, shortcuts
+from kgen.runtime.interpreter import bounds, corrections, memory, operators, replay, shortcuts
 
 
 def mend(check_bounds: bool = True) -> None:
@@ -13,5 +13,7 @@ def mend(check_bounds: bool = True) -> None:
     corrections.install()
     shortcuts.install()
     operators.install()
+    replay.install()
+    memory.install()
     if check_bounds:
         bounds.install()

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
-from kgen.runtime.interpreter.wrapping import Builder, Handle, Patch, wraps
+from kgen.runtime.interpreter.wrapping import Builder, Patch, wraps
 
 
 @functools.cache
@@ -25,11 +25,9 @@ def install() -> None:
         @wraps(Builder, method)
         def checked(original: Patch, builder: Any, *arguments: Any, **keywords: Any) -> Any:
             pointers = arguments[pointer_at]
-            mask = None if mask_at is None else arguments[mask_at]
+            mask = None if mask_at is None else np.asarray(arguments[mask_at].data)
             itemsize = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
-            bounds.check(
-                access, pointers.data, mask.data if isinstance(mask, Handle) else mask, itemsize
-            )
+            bounds.check(access, pointers.data, mask, itemsize)
             return original(builder, *arguments, **keywords)
 
     guard("create_masked_load", "load", pointer_at=0, mask_at=1)
@@ -49,7 +47,9 @@ class _Bounds:
     def check(self, access: str, addresses: np.ndarray[Any, Any], mask: Any, itemsize: int) -> None:
         """One access must stay within one tensor, or it could stray into a neighbour unseen."""
         if mask is not None and not mask.all():
-            addresses = addresses[np.broadcast_to(mask, addresses.shape).astype(bool)]
+            if mask.shape != addresses.shape:
+                mask = np.broadcast_to(mask, addresses.shape)
+            addresses = addresses[mask.astype(bool, copy=False)]
         if addresses.size == 0:
             return
         first, end = int(addresses.min()), int(addresses.max()) + itemsize

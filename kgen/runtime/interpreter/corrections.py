@@ -57,10 +57,11 @@ def _decode(value: Any) -> Any:
 
 def _encode(values: Any) -> Any:
     """Round to the nearest bfloat16, ties to even."""
-    floats = np.array(values, dtype=np.float32)
+    floats = np.asarray(values, dtype=np.float32)
     bits = floats.view(np.uint32)
-    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-    return Handle(np.where(np.isnan(floats), 0x7FFF, rounded).astype(np.uint16), tl.bfloat16)
+    rounded = np.asarray((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, np.uint16)
+    rounded[np.isnan(floats)] = 0x7FFF
+    return Handle(rounded, tl.bfloat16)
 
 
 def _mend_bfloat16() -> None:
@@ -164,9 +165,11 @@ def _mend_dot() -> None:
         a, b = _from_float8(a), _from_float8(b)
         if not (a.dtype.scalar.is_standard_floating() and total.data.dtype == np.float32):
             return original(builder, _decode(a), _decode(b), total, precision, *rest)
-        with torch.autocast("cpu", enabled=False):  # the caller's must not reach into a kernel
-            product = operand(a, precision.name == "TF32") @ operand(b, precision.name == "TF32")
-        return Handle(product.numpy() + total.data, tl.float32)
+        tf32 = precision.name == "TF32"
+        # The caller's autocast and modes must not reach into a kernel.
+        with torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
+            product = (operand(a, tf32) @ operand(b, tf32)).numpy()
+        return Handle(product + total.data, tl.float32)
 
 
 def _add_missing_instructions() -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import triton.language as tl
 from triton.language.semantic import TritonSemantic
 
-from kgen.runtime.interpreter.wrapping import Handle, Patch, wraps
+from kgen.runtime.interpreter.wrapping import Builder, Handle, Patch, wraps
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -22,6 +22,9 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "floordiv": lambda a, b: (a - np.fmod(a, b)) // b,  # toward zero
     "mod": np.fmod,
     "less_than": np.less,
+    "less_equal": np.less_equal,
+    "greater_than": np.greater,
+    "equal": np.equal,
     "greater_equal": np.greater_equal,
     "and_": np.bitwise_and,
 }
@@ -30,6 +33,7 @@ _NUMPY_TYPES = {"int1": np.bool_, "int32": np.int32, "int64": np.int64, "fp32": 
 
 @functools.cache
 def install() -> None:
+    Builder.create_short_way = _create_short_way  # in the builder, where `replay` sees it
     for name in _OPERATIONS:
         wraps(TritonSemantic, name)(functools.partial(_operate, name, {}))
 
@@ -49,7 +53,9 @@ def _operate(
     if plan := known.get(key):
         compute, tensor_state, handle_type = plan
         result = object.__new__(tl.tensor)
-        vars(result).update(tensor_state, handle=Handle(compute(_data(a), _data(b)), handle_type))
+        operands = (getattr(each, "handle", each) for each in (a, b))
+        handle = semantic.builder.create_short_way(compute, handle_type, *operands)
+        vars(result).update(tensor_state, handle=handle)
         return result
     result = original(semantic, a, b, *rest, **keywords)
     if key not in known and None not in key and isinstance(result.handle, Handle):
@@ -59,6 +65,10 @@ def _operate(
             if got.dtype == expected.dtype and np.array_equal(got, expected, equal_nan=True):
                 known[key] = (compute, {**vars(result), "handle": None}, result.handle.dtype)
     return result
+
+
+def _create_short_way(_: Any, compute: Callable[..., Any], dtype: Any, a: Any, b: Any) -> Any:
+    return Handle(compute(getattr(a, "data", a), getattr(b, "data", b)), dtype)
 
 
 def _kind(operand: Any) -> object:

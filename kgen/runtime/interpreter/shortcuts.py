@@ -1,6 +1,7 @@
 """Spares the interpreter work that changes no result, and that takes most of its time."""
 
 import functools
+import inspect
 from typing import Any
 
 import triton.language as tl
@@ -16,6 +17,7 @@ def install() -> None:
     _patch_the_language_once()
     _remember_types()
     _unwrap_quickly()
+    _find_builtins_once()
 
 
 def _patch_the_language_once() -> None:
@@ -34,6 +36,21 @@ def _patch_the_language_once() -> None:
             return function.rewrite()(*arguments, **keywords)
         patched.add(function.fn.__module__)
         return original(function, *arguments, **keywords)
+
+
+def _find_builtins_once() -> None:
+    """Each launch searches the whole language for them, which takes longer than a small kernel."""
+
+    @functools.cache
+    def candidates(owner: object) -> list[str]:
+        return [name for name, _ in inspect.getmembers(owner, tl.core.is_builtin)]
+
+    def patch(owner: object, builder: Any, scope: Any) -> None:
+        for name in candidates(owner):
+            if tl.core.is_builtin(member := getattr(owner, name)):  # unless it is still patched
+                interpreter._patch_attr(owner, name, member, builder, scope)
+
+    interpreter._patch_builtin = patch
 
 
 def _remember_types() -> None:
