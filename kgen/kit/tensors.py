@@ -182,7 +182,7 @@ class Tensors:
     ) -> None:
         """`exact` gives float64 tensors with those values. Without `fill` they hold no values."""
         self.device, self.seed = torch.device(device), seed
-        self._exact, self._fill = exact, fill
+        self._exact, self.hold_values = exact, fill
         self.made: dict[str, Made] = {}
 
     def input(
@@ -234,14 +234,14 @@ class Tensors:
         if name in self.made and self.made[name].request == (shape, dtype, values, layout):
             return self.made[name].guarded.tensor
         stored = torch.float64 if self._exact and dtype.is_floating_point else dtype
-        poison = self._fill or math.prod(shape) < 2**22  # else no page of it is ever touched
+        poison = self.hold_values or math.prod(shape) < 2**22  # else no page of it is ever touched
         guarded = Guarded(shape, stored, self.device, *layout(shape), poison)
         self.made[name] = Made(guarded, dtype, values, layout, written)
         self._write(name, self.made[name])
         return guarded.tensor
 
     def _write(self, name: str, made: Made) -> None:
-        if self._fill and made.values is not None:
+        if self.hold_values and made.values is not None:
             distinct(made.guarded.tensor).copy_(self.original(name))
 
 

@@ -30,12 +30,13 @@ _START_TIMEOUT = 300.0
 
 Kind = Literal["gpu", "interpreter", "compiler"]
 # Several of these run at once, so threads would only spin. And glibc would hand the memory of each
-# large temporary array back to the system, and fault it in again.
+# large temporary array back to the system, and fault it in again, 4 KiB at a time.
 _ON_A_CPU = {
     "CUDA_VISIBLE_DEVICES": "",
     "OMP_NUM_THREADS": "1",
     "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
     "MALLOC_TRIM_THRESHOLD_": str(256 * 2**20),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=512",
 }
 _ENVIRONMENTS: dict[Kind, dict[str, str]] = {
     "gpu": {"TRITON_INTERPRET": "0"},

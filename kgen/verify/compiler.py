@@ -1,23 +1,23 @@
 """Compiles exactly what a call would launch, for any architecture, with or without a GPU."""
 
+import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 from unittest import mock
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from kgen.kit.targets import Target
-from kgen.verify import waiting
+from kgen.verify import valueless, waiting
 from kgen.verify.report import Resources
 
 Compilation = Callable[[], Any]
@@ -33,7 +33,7 @@ def recorded_launches() -> Iterator[list[Compilation]]:
     def record(kernel: Any, *arguments: Any, warmup: bool, **options: Any) -> None:
         compilations.append(partial(run, kernel, *arguments, warmup=True, **options))
 
-    with mock.patch.object(JITFunction, "run", record), _without_products():
+    with mock.patch.object(JITFunction, "run", record), valueless.skipping_torch():
         yield compilations
 
 
@@ -48,26 +48,24 @@ def recorded_specializations() -> Iterator[list[tuple[str, str]]]:
     def record(kernel: Any, key: str, *_: Any) -> None:
         keys.append((kernel.fn.__name__, key))
 
-    with mock.patch.object(JITFunction, "_do_compile", record), _without_products():
+    with mock.patch.object(JITFunction, "_do_compile", record), valueless.skipping_torch():
         yield keys
 
 
-@contextmanager
-def _without_products() -> Iterator[None]:
-    """Those that host code leaves to torch take a CPU minutes, and nothing reads their results."""
-
-    def skip(product: Callable[..., Any], *operands: Any, **keywords: Any) -> Any:
-        return product(*operands, **keywords) if keywords.get("out") is None else keywords["out"]
-
-    skipping: dict[str, Any] = {n: partial(skip, getattr(torch, n)) for n in ("addmm", "bmm", "mm")}
-    with mock.patch.multiple(torch, **skipping):
-        yield
+def are_done(compilations: Iterable[Compilation]) -> bool:
+    """Whether their module has compiled the very same code before."""
+    with recorded_specializations() as missing:
+        for compile in compilations:
+            compile()
+    return not missing
 
 
 @contextmanager
 def pretending(gpu: Target) -> Iterator[None]:
     """Make Triton believe that this GPU is the current one."""
-    with mock.patch.object(driver, "_active", _AbsentGpu(gpu)):
+    # This code never runs, and its table of lines takes a third of the assembler's time.
+    without_lines = mock.patch.dict(os.environ, TRITON_DISABLE_LINE_INFO="1")
+    with mock.patch.object(driver, "_active", _AbsentGpu(gpu)), without_lines:
         yield
 
 
@@ -83,6 +81,7 @@ def fault(kernel: Any, gpu: Target, early_pointers: Collection[str] = ()) -> str
     return waiting.fault(kernel.asm["ttir"], early_pointers) if is_dependent else None
 
 
+@lru_cache(maxsize=64)  # many cases launch the same kernel
 def resources(kernel: Any) -> Resources:
     if "cubin" not in kernel.asm:
         report, registers, spilled = (

@@ -159,6 +159,8 @@ def _with_infinities_as_nan(case: Case) -> Case:
 
     def prepare(implementation: Implementation, tensors: Tensors) -> Call:
         call = case.prepare(implementation, tensors)
+        if not tensors.hold_values:
+            return call
         return lambda: tree_map_only(torch.Tensor, merged, call())
 
     return replace(case, prepare=prepare)
