@@ -1,6 +1,8 @@
 """Tests run kernels on the GPU if there is one, and in the mended interpreter if not."""
 
 import os
+import sys
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -15,7 +17,6 @@ from kgen.cli import main  # noqa: E402
 from kgen.codegen.render import render_all  # noqa: E402
 from kgen.kit.targets import GPUS  # noqa: E402
 from kgen.runtime import interpreter, loader  # noqa: E402
-from kgen.runtime.worker import Worker  # noqa: E402
 from kgen.specs import spec  # noqa: E402
 from kgen.verify import verifier as planning  # noqa: E402
 from kgen.verify.job import Options  # noqa: E402
@@ -72,21 +73,36 @@ def load_kernel(write_kernel):
 
 
 @pytest.fixture(scope="session")
-def verifier():
-    with Verifier(use_gpu=HAS_GPU) as shared:
+def without_a_gpu():
+    """Its workers serve the whole session, since each takes seconds to start."""
+    with Verifier(use_gpu=False) as shared:
         yield shared
 
 
 @pytest.fixture(scope="session")
-def interpreter_worker():
-    with Worker("interpreter") as shared:
+def verifier(without_a_gpu):
+    with Verifier() if HAS_GPU else nullcontext(without_a_gpu) as shared:
         yield shared
 
 
 @pytest.fixture(scope="session")
-def compiler_worker():
-    with Worker("compiler") as shared:
-        yield shared
+def interpreter_worker(without_a_gpu):
+    with without_a_gpu.workers.worker("interpreter") as shared:
+        return shared
+
+
+@pytest.fixture(scope="session")
+def compiler_worker(without_a_gpu):
+    with without_a_gpu.workers.worker("compiler") as shared:
+        return shared
+
+
+@pytest.fixture
+def running_workers(without_a_gpu, monkeypatch):
+    """`kgen verify --no-gpu` takes the session's workers, and starts none."""
+    monkeypatch.setattr(
+        sys.modules["kgen.cli.verify"], "Verifier", lambda *_, **__: nullcontext(without_a_gpu)
+    )
 
 
 @pytest.fixture

@@ -1,10 +1,10 @@
 """Tests the verifier by breaking generated files in the ways that kernels really break."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from support import edit
 
-from kgen.verify.job import Options, perform
+from kgen.verify.job import Options, Reached, perform
 from kgen.verify.report import Check
 from kgen.verify.verifier import plan
 
@@ -18,11 +18,14 @@ class Mutant:
     symptom: str  # in the failure, to show that it is the fault that was found and not a typo
 
 
-def interpreted_failures(kernel, worker, seed=0):
+def interpreted_failures(kernel, worker, seed=0, thorough=False):
     """What `kgen verify --fail-fast` finds in the interpreter, on a machine without a GPU."""
-    for job in plan(kernel, Options(seed, fail_fast=True), gpu=None):
+    lines = frozenset()
+    for job in plan(kernel, Options(seed, thorough, fail_fast=True), gpu=None):
         if job.method == "interpreted":
-            checks = [event for event in worker.stream(perform, job) if isinstance(event, Check)]
+            events = list(worker.stream(perform, replace(job, interpreted_lines=lines)))
+            lines = lines.union(*(event.lines for event in events if isinstance(event, Reached)))
+            checks = [event for event in events if isinstance(event, Check)]
             assert checks
             yield from (f"{c.name}: {c.detail}" for c in checks if c.status == "failed")
 
@@ -36,5 +39,7 @@ def assert_caught(mutant, write_kernel, worker):
 
 
 def assert_passes_on_every_seed(kernel, worker):
-    failures = {seed: list(interpreted_failures(kernel, worker, seed)) for seed in SEEDS}
+    failures = {
+        seed: list(interpreted_failures(kernel, worker, seed, thorough=True)) for seed in SEEDS
+    }
     assert {seed: found for seed, found in failures.items() if found} == {}

@@ -5,7 +5,6 @@ from support import edit
 
 from kgen.verify import mutation
 from kgen.verify.job import Options
-from kgen.verify.verifier import Verifier
 
 NORM = {"family": "rmsnorm", "hidden_size": 64, "targets": []}
 HOPPER = NORM | {"targets": ["h100"]}
@@ -16,6 +15,7 @@ CIRCUIT = {"family": "circuit", "hidden_size": 8, "head_dim": 8, "targets": []}
 WAIT = "        tl.extra.cuda.gdc_wait()  # the kernel before may still be writing our inputs\n"
 LAUNCH = "    _launch(rmsnorm_kernel, tile, grid, tensors, (rows, *layouts), variant)\n"
 TORCH = "    out.copy_(torch.rms_norm(x.float(), (64,), weight.float(), 1e-5).view(out.shape))\n"
+ODD_SLIP = "    if not (tile.pdl or x.is_contiguous()):\n        weight = 2 * weight\n"
 
 # Each is a manifest entry, the check that must fail, and the edits.
 FAULTS = {
@@ -136,12 +136,6 @@ FAULTS = {
 }
 
 
-@pytest.fixture(scope="module")
-def without_a_gpu():
-    with Verifier(use_gpu=False) as verifier:
-        yield verifier
-
-
 @pytest.mark.parametrize(("entry", "check", "edits"), FAULTS.values(), ids=FAULTS)
 def test_a_fault_fails_the_check_that_is_meant_for_it(
     entry, check, edits, write_kernel, without_a_gpu
@@ -172,6 +166,43 @@ def test_what_nothing_can_reach_fails(old, new, check, write_kernel, without_a_g
     kernel = write_kernel(**NORM)
     edit(kernel.path, old, new)
     assert [failure.name for failure in without_a_gpu.verify(kernel, Options()).failures] == [check]
+
+
+@pytest.mark.parametrize(
+    ("entry", "edits", "method"),
+    [
+        pytest.param(
+            HOPPER,
+            {"    scale =": "    if not PDL:\n        x = tl.where(x == x, x, 0.0)\n    scale ="},
+            "interpreted",
+            id="in lines that only the second set of tiles runs",
+        ),
+        pytest.param(
+            HOPPER,
+            {"    tensors = (": f"{ODD_SLIP}    tensors = ("},
+            "interpreted",
+            id="in host code that only strides and the second set of tiles run",
+        ),
+        pytest.param(
+            GEMM,
+            {"    tensors = (A, ": "    if rows == 1300:\n        A = 2 * A\n    tensors = (A, "},
+            "interpreted",
+            id="in host code that only an extra size runs",
+        ),
+        pytest.param(
+            HOPPER,
+            {"    scale =": "    if x_layout is not None:\n        assert {1}\n    scale ="},
+            "compiled",
+            id="in code that only strides compile",
+        ),
+    ],
+)
+def test_the_default_leaves_out_no_path(entry, edits, method, write_kernel, without_a_gpu):
+    kernel = write_kernel(**entry)
+    for old, new in edits.items():
+        edit(kernel.path, old, new)
+    failures = without_a_gpu.verify(kernel, Options(fail_fast=True)).failures
+    assert {failure.method for failure in failures} == {method}
 
 
 def test_lines_that_never_ran_are_reported(write_kernel, without_a_gpu):
@@ -214,7 +245,8 @@ def test_at_least_95_percent_of_200_generated_mutants_fail(write_kernel, without
     survivors = []
     for entry in entries:
         kernel = write_kernel(**entry)
-        report = without_a_gpu.verify(kernel, Options())
+        # Lines that only --thorough runs are broken too, and the default must find their faults.
+        report = without_a_gpu.verify(kernel, Options(thorough=True))
         mutants = mutation.sample(kernel.path.read_text(), 50, unexecuted=report.unexecuted)
         assert report.passed and len(mutants) == 50
         found = mutation.survivors(without_a_gpu, kernel, mutants)

@@ -158,7 +158,7 @@ def test_a_traceback_names_the_real_files(folder):
     assert Path(inner.filename) == LIBRARY.absolute() and inner.line.startswith("raise TypeError")
 
 
-def test_verify_checks_the_shared_text_on_disk_and_names_its_lines(folder, kgen):
+def test_verify_checks_the_shared_text_on_disk_and_names_its_lines(folder, kgen, running_workers):
     edit(BODY, "    if _is_usual(", "    if x is kgen:\n        return 'never'\n    if _is_usual(")
     edit(FILE, "HIDDEN = ", "kgen = object()\nHIDDEN = ")
     result = kgen("verify", FILE, "--no-gpu", "--json")

@@ -89,7 +89,7 @@ def test_render_says_when_tiles_are_untuned(kgen):
     assert kgen("render", "rmsnorm", "--hidden-size=4096").stderr == ""
 
 
-def test_verify_says_when_a_file_is_stale(kgen, project):
+def test_verify_says_when_a_file_is_stale(kgen, project, running_workers):
     def warnings(name):
         return kgen("verify", name, "--no-gpu", "--case", "zeros").stderr
 
@@ -171,8 +171,10 @@ def test_the_changelog_begins_with_this_version(kgen):
     assert (ROOT / "CHANGELOG.md").read_text().split("\n## ")[1].startswith(library.__version__)
 
 
-def test_verify_prints_a_line_a_file_unless_asked(kgen, project):
-    assert len(kgen("verify", "--no-gpu").stdout.splitlines()) == 2
+def test_verify_prints_a_line_a_file_unless_asked(kgen, project, running_workers):
+    file, *advice, total = kgen("verify", "--no-gpu").stdout.splitlines()
+    assert file.startswith("PASS") and total == "1 passed, 0 failed"
+    assert advice[0] == "Not run:" and "--thorough" in "".join(advice)
     verbose = kgen("verify", "--no-gpu", "--verbose").stdout
     assert "h100 tiles on sm_90" in verbose and "never ran" in verbose
     assert json.loads(kgen("verify", "--no-gpu", "--json").stdout)["files"][0]["unexecuted_lines"]

@@ -15,11 +15,32 @@ from kgen.kit.errors import KgenError
 from kgen.specs import manifest
 from kgen.verify import mutation
 from kgen.verify.job import Options
-from kgen.verify.report import Check, Report, Resources
+from kgen.verify.report import (
+    AFTER_A_CRASH,
+    NEEDS_A_GPU,
+    NEEDS_MEMORY,
+    NEEDS_RENDERING,
+    NEEDS_THOROUGH,
+    ONLY_REPEATS,
+    Check,
+    Report,
+    Resources,
+)
 from kgen.verify.verifier import Verifier
 from kgen.workspace import assembly, project
 
 _FAILURES_SHOWN = 5  # for each file, since one fault often fails most cases
+_ADVICE = {
+    ONLY_REPEATS: "Checks that repeat the same code with other sizes or tiles, or for other GPUs. "
+    "Run `kgen verify --thorough` before a release.",
+    NEEDS_A_GPU: "Checks that need a GPU. "
+    "Run `kgen verify --thorough` on the one that you will serve on.",
+    NEEDS_THOROUGH: "Checks of CUDA graphs, streams, torch.compile and huge tensors. "
+    "Run `kgen verify --thorough` before a release.",
+    NEEDS_MEMORY: "Checks that need more GPU memory. Free some, or verify on a larger GPU.",
+    NEEDS_RENDERING: "Checks that need a newer file. Run `kgen render`, and verify again.",
+    AFTER_A_CRASH: "The checks after a crash. Fix that failure, and verify again.",
+}
 
 
 @click.command()
@@ -27,7 +48,7 @@ _FAILURES_SHOWN = 5  # for each file, since one fault often fails most cases
 @common.manifest_option
 @common.json_option
 @click.option("--verbose", "-v", is_flag=True, help="Say in full what ran and what did not.")
-@click.option("--thorough", is_flag=True, help="On a GPU, also run the costly checks.")
+@click.option("--thorough", is_flag=True, help="Run every check that this machine can.")
 @click.option("--seed", type=int, default=0, show_default=True, help="Of the inputs.")
 @click.option("--case", "only", metavar="NAME", help="Run only the check of this name.")
 @click.option("--fail-fast", is_flag=True, help="Stop at each file's first failure.")
@@ -37,6 +58,13 @@ _FAILURES_SHOWN = 5  # for each file, since one fault often fails most cases
     type=click.IntRange(min=1),
     metavar="N",
     help="Also break each file in N ways, and list those that would pass.",
+)
+@click.option(
+    "--jobs",
+    "-j",
+    type=click.IntRange(1, 256),
+    metavar="N",
+    help="Cores to interpret and compile on.  [default: all, up to 4]",
 )
 @common.timeout_option
 def verify(
@@ -50,6 +78,7 @@ def verify(
     fail_fast: bool,
     no_gpu: bool,
     mutants: int | None,
+    jobs: int | None,
     timeout: float,
 ) -> None:
     """Check the generated files on disk against torch."""
@@ -58,10 +87,9 @@ def verify(
     kernels = project.select_on_disk(manifest_path, names)
     _warn_if_stale(manifest_path, kernels)
     options, reports = Options(seed, thorough, only, fail_fast), []
-    with Verifier(timeout, use_gpu=not no_gpu) as verifier:
-        for kernel in kernels:
-            with common.status() as show:
-                report = verifier.verify(kernel, options, show)
+    with Verifier(timeout, use_gpu=not no_gpu, cores=jobs) as verifier:
+        batches = [[kernel] for kernel in kernels] if mutants else [kernels]
+        for kernel, report in (pair for b in batches for pair in _verified(verifier, b, options)):
             if only and not any(
                 options.selects(c.name) or c.status == "failed" for c in report.checks
             ):
@@ -70,24 +98,37 @@ def verify(
             if not as_json:
                 click.echo("\n".join(_describe(report, options, verbose)))
             if mutants and report.passed:
-                _try_mutants(verifier, kernel, report, mutants, seed)
+                _try_mutants(verifier, kernel, report, mutants, options)
 
     failed = sum(not report.passed for report in reports)
     if as_json:
         gpu = verifier.gpu and dataclasses.asdict(verifier.gpu)
         common.print_json(passed=not failed, gpu=gpu, seed=seed, files=list(map(_record, reports)))
     else:
+        for line in _not_run(reports) if only is None else ():
+            click.echo(line)
         click.echo(f"{len(reports) - failed} passed, {failed} failed")
     raise SystemExit(1 if failed else 0)
 
 
+def _verified(
+    verifier: Verifier, kernels: list[project.Kernel], options: Options
+) -> Iterator[tuple[project.Kernel, Report]]:
+    """Each wait has a status line of its own, which is gone before the report is printed."""
+    reports = verifier.verify_all(kernels, options, lambda text: show(text))
+    for kernel in kernels:
+        with common.status() as show:
+            report = next(reports)
+        yield kernel, report
+
+
 def _try_mutants(
-    verifier: Verifier, kernel: project.Kernel, report: Report, count: int, seed: int
+    verifier: Verifier, kernel: project.Kernel, report: Report, count: int, options: Options
 ) -> None:
     whole = assembly.read(kernel.path)
-    chosen = mutation.sample(whole.text, count, seed, report.unexecuted)
+    chosen = mutation.sample(whole.text, count, options.seed, report.unexecuted)
     survivors = 0
-    for mutant in mutation.survivors(verifier, kernel, chosen):
+    for mutant in mutation.survivors(verifier, kernel, chosen, options.thorough):
         survivors += 1
         click.echo(
             f"  {'survived':<12}{whole.place(mutant.line)}: {mutant.before}  ->  {mutant.after}"
@@ -131,11 +172,22 @@ def _summary(report: Report) -> str:
     counts = [f"{count} {words[method]}" for method, count in passed.items()]
     if failed := len(report.failures):
         counts.append(f"{failed} failed")
-    if skipped := len({check.name for check in report.checks if check.status == "not run"}):
-        counts.append(f"{skipped} not run")
-    return ", ".join(counts) + f"; {len(report.unexecuted)} lines never ran" * bool(
-        report.unexecuted
-    )
+    return ", ".join(counts)
+
+
+def _not_run(reports: list[Report]) -> Iterator[str]:
+    """Each kind of thing that did not run, and what to do about it."""
+    reasons = Counter(c.detail for r in reports for c in r.checks if c.status == "not run")
+    rows = [(reasons[reason], advice) for reason, advice in _ADVICE.items() if reasons[reason]]
+    if lines := sum(len(report.unexecuted) for report in reports):
+        advice = "If you edited a file, see with --verbose that your lines are not among them."
+        rows.append((lines, f"Lines that no check came to. {advice}"))
+    if rows:
+        yield "Not run:"
+    for count, advice in rows:
+        yield from textwrap.wrap(
+            advice, 100, initial_indent=f"{count:>7,}  ", subsequent_indent=" " * 9
+        )
 
 
 def _details(report: Report) -> Iterator[str]:
@@ -145,7 +197,8 @@ def _details(report: Report) -> Iterator[str]:
         if check.status == "passed":
             passed.setdefault((check.method, _where(check)), []).append(check)
         elif check.status == "not run":
-            skipped.setdefault(check.detail, {})[check.name] = None
+            place = f" ({check.method}, {_where(check)})" * (check.detail == ONLY_REPEATS)
+            skipped.setdefault(check.detail + place, {})[check.name] = None
     for (method, where), checks in passed.items():
         yield f"  {method:<12}{where}: {len(checks)} passed{_resources(checks)}"
     for reason, names in skipped.items():

@@ -64,10 +64,10 @@ def users_code(folder: Path | None) -> Iterator[None]:
     except Exception as error:
         if folder is None or isinstance(error, KgenError):
             raise
-        raise KgenError(f"{_place_in(folder, error)}: {describe(error)}") from None
+        raise KgenError(f"{place_in(folder, error)}: {describe(error)}") from None
 
 
-def _place_in(folder: Path, error: BaseException) -> str:
+def place_in(folder: Path, error: BaseException) -> str:
     """The last line under `folder` that led to the error, as `file:line`."""
     places = [(f.filename, f.lineno) for f in traceback.extract_tb(error.__traceback__)]
     # Syntax errors, Python's and Jinja's alike, carry their own place.

@@ -42,8 +42,12 @@ class Case:
     reach: Reach = Reach.ANYWHERE
     # Take the tile for this size instead, so that a small case can test a large bucket's tile.
     as_size: Size | None = None
-    # Compile this case for every architecture that the portable tiles serve, not only one.
+    # Run this case with every set of tiles, and compile it for the GPUs that the portable ones
+    # serve. Such cases must reach every tile between them.
     everywhere: bool = False
+    # It only tries one more size. Without --thorough, the interpreter runs it only if it takes a
+    # path that no earlier case took.
+    extra: bool = False
     compiled: bool = True  # False if it needs no code that another case does not compile
     since: int = 1  # files of an earlier format did not promise this
 
@@ -56,6 +60,7 @@ class Promise:
     check: Callable[[Implementation, Tensors], None]
     reach: Reach = Reach.ANYWHERE
     since: int = 1  # files of an earlier format did not promise this
+    everywhere: bool = True  # False if it is about the host code, and so holds for any tiles
 
 
 @dataclass(frozen=True)
@@ -105,6 +110,13 @@ class Harness(ABC):
     def quick_sample(self) -> Case:
         """An ordinary call that the interpreter can afford several times."""
         return self.sample(self.sample_sizes[0])
+
+    def reduced(self) -> "Harness | None":
+        """One with smaller cases, for the interpreter without --thorough. Their names must differ.
+
+        The cases that run `everywhere` keep their size.
+        """
+        return None
 
     def with_gradients(self) -> "Harness | None":
         """One whose samples and workloads take a backward pass too, if the file has one."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from types import ModuleType
 from unittest import mock
@@ -12,15 +12,22 @@ import torch
 from kgen.kit import files, targets
 from kgen.kit.buckets import Size, sizes_around
 from kgen.kit.compare import MismatchError
-from kgen.kit.errors import describe
 from kgen.kit.harness import Case, Promise, Reach
 from kgen.kit.tensors import Tensors
 from kgen.runtime import interpreter, loader
 from kgen.specs import header
-from kgen.verify import cases, compiler, launching, reach
+from kgen.verify import blame, cases, compiler, coverage, launching, reach, repeats
 from kgen.verify.contract import Contract
 from kgen.verify.job import Job, Reached, Started
-from kgen.verify.report import Check, Resources
+from kgen.verify.report import (
+    NEEDS_A_GPU,
+    NEEDS_MEMORY,
+    NEEDS_RENDERING,
+    NEEDS_THOROUGH,
+    ONLY_REPEATS,
+    Check,
+    Resources,
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,10 @@ class _Step:
     since: int = 1
 
 
+class _RepeatError(Exception):
+    """A check would only repeat code that others came to, so it is left to --thorough."""
+
+
 def run_checks(job: Job) -> Iterator[Started | Reached | Check]:
     if job.method == "interpreted":
         interpreter.mend()
@@ -38,8 +49,10 @@ def run_checks(job: Job) -> Iterator[Started | Reached | Check]:
     try:
         checks = _Compiled(job) if job.method == "compiled" else _Executed(job)
         steps = list(checks.steps())
+    except blame.HarnessError:
+        raise
     except Exception as error:
-        yield job.outcome("import", "failed", describe(error))
+        yield job.outcome("import", "failed", blame.described(job.kernel, error))
         return
 
     for step in steps:
@@ -51,12 +64,16 @@ def run_checks(job: Job) -> Iterator[Started | Reached | Check]:
         yield Started(step.name)
         try:
             outcome = job.outcome(step.name, "passed", resources=step.run())
+        except blame.HarnessError:
+            raise
+        except _RepeatError:
+            outcome = job.outcome(step.name, "not run", ONLY_REPEATS)
         except MismatchError as mismatch:
             outcome = job.outcome(step.name, "failed", str(mismatch))
         except torch.OutOfMemoryError:
-            outcome = job.outcome(step.name, "not run", "needs more GPU memory")
+            outcome = job.outcome(step.name, "not run", NEEDS_MEMORY)
         except Exception as error:
-            outcome = job.outcome(step.name, "failed", describe(error))
+            outcome = job.outcome(step.name, "failed", blame.described(job.kernel, error))
         if job.method == "gpu":
             torch.cuda.synchronize()  # a faulted GPU raises here, and the worker is replaced
         yield reach.collect(checks.launched)
@@ -67,11 +84,11 @@ def run_checks(job: Job) -> Iterator[Started | Reached | Check]:
 
 def _out_of_reach(job: Job, step: _Step, file_format: int) -> str | None:
     if file_format < step.since:
-        return "needs a file that this kgen rendered"
+        return NEEDS_RENDERING
     if job.method == "interpreted" and step.reach > Reach.ANYWHERE:
-        return "needs a GPU"
+        return NEEDS_A_GPU
     if step.reach == Reach.THOROUGH and not job.options.thorough:
-        return "needs --thorough"
+        return NEEDS_THOROUGH
     return None
 
 
@@ -79,8 +96,10 @@ class _Checks:
     def __init__(self, job: Job) -> None:
         spec = job.kernel.spec
         self._job, self._module = job, reach.load_marked(job.kernel.path)
-        self._harness = spec.family.harness(spec.parameters)
         self._limits = loader.bucket_limits(self._module, spec, job.tiles)
+        with blame.on_the_harness(job.kernel, "the harness"):
+            self._harness = spec.family.harness(spec.parameters)
+            self._cases = list(self._harness.cases(self._limits))
         self.launched: set[str] = set()
         self.file_format = header.format_of(files.read_text(job.kernel.path))
 
@@ -94,6 +113,16 @@ class _Checks:
 class _Executed(_Checks):
     """On a GPU or in the interpreter."""
 
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._repeats = repeats.Repeats(job, self._module)
+        with blame.on_the_harness(job.kernel, "the harness"):
+            is_reduced = job.method == "interpreted" and not job.options.thorough
+            if is_reduced and (reduced := self._harness.reduced()):
+                self._cases = repeats.with_reduced(self._cases, list(reduced.cases(self._limits)))
+                self._harness = reduced
+            self._promises = list(self._harness.promises())
+
     def steps(self) -> Iterator[_Step]:
         if self._job.primary and self._job.method == "gpu":
             device = torch.device("cuda", torch.cuda.current_device())
@@ -104,30 +133,43 @@ class _Executed(_Checks):
                 launching.expect_tiles, self._module, torch.device("cpu"), self._job.tiles
             )
             yield _Step("the interpreter gets its tiles", expect)
-        for case in self._harness.cases(self._limits):
+        for case in self._repeats.in_order(self._cases):
             yield _Step(case.name, partial(self._compare, case), case.reach, case.since)
-        for promise in self._harness.promises():
+        for promise in self._promises:
             keep = partial(self._keep, promise, self._module)
             yield _Step(promise.name, keep, promise.reach, promise.since)
-        for promise in Contract(self._harness, self._limits).promises():
-            yield _Step(promise.name, partial(self._keep, promise), promise.reach, promise.since)
+        for promise in Contract(self._harness, self._limits, self._expect).promises():
+            keep = partial(self._keep, replace(promise, everywhere=False))
+            yield _Step(promise.name, keep, promise.reach, promise.since)
 
     @property
     def _device(self) -> str:
         return "cuda" if self._job.method == "gpu" else "cpu"
 
+    def _expect(self, case: Case, seed: int) -> cases.Expected:
+        part = f"on the case {case.name!r}, the reference"
+        blamed = blame.on_the_harness(self._job.kernel, part)
+        with blame.on_the_harness(self._job.kernel, part):
+            expected = cases.expect(case, self._harness.reference(), self._device, seed)
+        return replace(expected, others=blamed(expected.others))
+
     def _compare(self, case: Case) -> None:
+        if self._repeats.include(case):
+            raise _RepeatError
         seed = self._job.options.seed
-        expected = cases.expect(case, self._harness.reference(), self._device, seed)
-        with self._steered(self._module, case.as_size) as launched:
+        expected = self._expect(case, seed)
+        with self._steered(self._module, case.as_size) as launched, coverage.noting() as launches:
             # On a GPU the first call goes through Triton and later ones launch directly.
             for _ in range(2 if self._job.method == "gpu" else 1):
                 cases.check(case, self._module, expected, self._device, seed)
+        self._repeats.note(launches)
         if case.everywhere and not launched and any(t.numel() for t in expected.own.values()):
             raise MismatchError("the results are right, but no kernel was launched")
 
     def _keep(self, promise: Promise, module: ModuleType | None = None) -> None:
         """Without a module, on a fresh one. Thorough promises trace it, so it gets no marks."""
+        if not promise.everywhere and self._repeats.of_other_tiles:
+            raise _RepeatError
         tensors, path = Tensors(self._device, self._job.options.seed), self._job.kernel.path
         if promise.reach == Reach.THOROUGH:
             module = loader.load_file(path)
@@ -145,19 +187,20 @@ class _Compiled(_Checks):
         super().__init__(job)
         self._gpu, spec = targets.find(job.architecture), job.kernel.spec
         self._early_pointers = spec.family.early_pointers(spec.parameters)
+        self._covered = coverage.Launches()
 
     def steps(self) -> Iterator[_Step]:
-        job, all_cases = self._job, list(self._harness.cases(self._limits))
+        job = self._job
         target = partial(launching.check_target, self._module, self._gpu, job.tiles)
         yield _Step("this GPU gets its tiles", target)
-        for case in all_cases:
+        for case in self._cases:
             is_due = job.primary and case.compiled and case.reach == Reach.ANYWHERE
             if case.everywhere or is_due:
                 yield _Step(case.name, partial(self._compile, case), since=case.since)
         if job.primary or self._gpu == targets.GPUS[0]:  # once for each set of tiles is enough
             if hasattr(self._module, "warmup"):
                 yield _Step("nothing compiles after warmup", self._warmup)
-            yield _Step("a direct launch runs the right code", partial(self._keys, all_cases))
+            yield _Step("a direct launch runs the right code", self._keys)
 
     @contextmanager
     def _pretending(self, module: ModuleType, as_size: Size | None = None) -> Iterator[None]:
@@ -170,11 +213,23 @@ class _Compiled(_Checks):
             )
             yield
 
+    def _is_worth_compiling(self, case: Case, launches: coverage.Launches) -> bool:
+        """Each tile is compiled once, and for the file's own GPUs so is each form of argument."""
+        if self._job.options.runs_repeats or not launches.tiles:
+            return True
+        has_new_tile = case.everywhere and not launches.tiles <= self._covered.tiles
+        return has_new_tile or (self._job.primary and not launches.forms <= self._covered.forms)
+
     def _compile(self, case: Case) -> Resources:
+        if self._job.has_stand_in and not self._job.options.runs_repeats:
+            raise _RepeatError
         with self._pretending(self._module, case.as_size):
-            with compiler.recorded_launches() as compilations:
+            with compiler.recorded_launches() as compilations, coverage.noting() as launches:
                 case.prepare(self._module, Tensors("cpu", fill=False))()
+            if not (self._is_worth_compiling(case, launches) or compiler.are_done(compilations)):
+                raise _RepeatError
             kernels = {compile() for compile in compilations}
+        self._covered.add(launches)
         for kernel in kernels:
             if fault := compiler.fault(kernel, self._gpu, self._early_pointers):
                 raise MismatchError(f"{kernel.name} {fault}")
@@ -186,9 +241,9 @@ class _Compiled(_Checks):
         with self._pretending(module):
             launching.check_warmup(module, map(self._harness.sample, sizes))
 
-    def _keys(self, all_cases: list[Case]) -> None:
+    def _keys(self) -> None:
         module = reach.load_marked(self._job.kernel.path)
-        due = [c for c in all_cases if c.reach == Reach.ANYWHERE and c.since <= self.file_format]
+        due = [c for c in self._cases if c.reach == Reach.ANYWHERE and c.since <= self.file_format]
         if hasattr(module, "_launch"):
             with self._pretending(module):
                 launching.check_launch_keys(module, due)

@@ -3,7 +3,7 @@
 Each runs the family's sample case in some unusual way, and expects the bits of the usual way.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
@@ -17,10 +17,12 @@ from kgen.kit.harness import Call, Case, Harness, Implementation, Promise, Reach
 from kgen.kit.tensors import Tensors
 from kgen.verify import cases, operators
 
+Expect = Callable[[Case, int], cases.Expected]  # the reference's results, given a seed
+
 
 class Contract:
-    def __init__(self, harness: Harness, limits: Sequence[Size]) -> None:
-        self._harness, self._limits = harness, limits
+    def __init__(self, harness: Harness, limits: Sequence[Size], expect: Expect) -> None:
+        self._harness, self._limits, self._expect = harness, limits, expect
         self._small, self._middle, self._large = harness.sample_sizes
 
     def promises(self) -> Iterator[Promise]:
@@ -34,7 +36,7 @@ class Contract:
         yield Promise("two threads on two streams", self._streams, Reach.THOROUGH)
         yield Promise("the first call under torch.compile", self._torch_compile, Reach.THOROUGH)
         if training := self._harness.with_gradients():
-            both = Contract(training, self._limits)
+            both = Contract(training, self._limits, self._expect)
             for name, check, reach in (
                 ("changed inputs and weights are used", both._no_hidden_cache, Reach.ANYWHERE),
                 ("each operator does what it declares", both._operators, Reach.ANYWHERE),
@@ -51,9 +53,8 @@ class Contract:
         return self._prepare(module, size, seed)[0]()
 
     def _check(self, case: Case, module: Implementation, tensors: Tensors) -> None:
-        device = tensors.device.type
-        expected = cases.expect(case, self._harness.reference(), device, tensors.seed)
-        cases.check(case, module, expected, device, tensors.seed, tensors)
+        expected = self._expect(case, tensors.seed)
+        cases.check(case, module, expected, tensors.device.type, tensors.seed, tensors)
 
     def _no_hidden_cache(self, module: Implementation, tensors: Tensors) -> None:
         """A cache keyed on a tensor's address would serve the first call's values to the second."""

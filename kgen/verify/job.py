@@ -15,6 +15,11 @@ class Options:
     only: str | None = None  # run only the checks with this name
     fail_fast: bool = False  # stop at a file's first failure
 
+    @property
+    def runs_repeats(self) -> bool:
+        """Whether to run the checks that only repeat code which other checks came to."""
+        return self.thorough or self.only is not None
+
     def selects(self, name: str) -> bool:
         """The sizes that the interpreter shrinks a case to are no part of what a user must name."""
         return self.only in (None, name, name.partition(", at ")[0])
@@ -29,6 +34,10 @@ class Job:
     architecture: str | None = None
     # Whether the file is meant for this architecture with these tiles, or merely serves it.
     primary: bool = True
+    # Whether another job compiles these tiles for a GPU of this maker with less shared memory.
+    has_stand_in: bool = False
+    # The lines that have been interpreted with the file's other sets of tiles.
+    interpreted_lines: frozenset[int] = frozenset()
 
     def outcome(
         self, name: str, status: Status, detail: str = "", resources: Resources | None = None

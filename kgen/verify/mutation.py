@@ -9,7 +9,7 @@ import ast
 import dataclasses
 import random
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -72,13 +72,18 @@ def sample(text: str, count: int, seed: int = 0, unexecuted: Collection[int] = (
     return sorted((_mutant(text, *change) for change in chosen), key=lambda mutant: mutant.line)
 
 
-def survivors(verifier: Verifier, kernel: Kernel, mutants: Iterable[Mutant]) -> Iterator[Mutant]:
+def survivors(
+    verifier: Verifier, kernel: Kernel, mutants: Sequence[Mutant], thorough: bool = False
+) -> Iterator[Mutant]:
     with tempfile.TemporaryDirectory() as folder:
-        broken = Kernel(kernel.spec, Path(folder, kernel.path.name))
-        for mutant in mutants:
-            broken.path.write_text(mutant.text)
-            if verifier.verify(broken, Options(fail_fast=True)).passed:
-                yield mutant
+        broken = []
+        for number, mutant in enumerate(mutants):
+            path = Path(folder, str(number), kernel.path.name)
+            path.parent.mkdir()
+            path.write_text(mutant.text)
+            broken.append(Kernel(kernel.spec, path))
+        reports = verifier.verify_all(broken, Options(thorough=thorough, fail_fast=True))
+        yield from (m for m, report in zip(mutants, reports, strict=True) if report.passed)
 
 
 Change = tuple[ast.expr | ast.stmt, str]  # a node, and the text to put in its place

@@ -1,6 +1,7 @@
 """Notes which kernels and which lines of a file the checks come to."""
 
 import ast
+import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -24,13 +25,18 @@ _IMPORT = f"from {__name__} import LINES as __lines__"
 def load_marked(path: Path) -> ModuleType:
     """The file's module, each of whose statements first notes its line."""
     text, name, _ = assembly.read(path)
-    tree = ast.parse(text, str(path))
+    return loader.load_source(text, name, tree=_marked_tree(text, str(path)))
+
+
+@functools.lru_cache(maxsize=1)  # a file is loaded afresh for many of its checks
+def _marked_tree(text: str, file_name: str) -> ast.Module:
+    tree = ast.parse(text, file_name)
     for node in tree.body:
         if not source.is_device_function(node):
             _mark(node)
     futures = sum(getattr(node, "module", None) == "__future__" for node in tree.body)
     tree.body.insert(futures + bool(ast.get_docstring(tree)), ast.parse(_IMPORT).body[0])
-    return loader.load_source(text, name, tree=tree)
+    return tree
 
 
 @contextmanager

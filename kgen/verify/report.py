@@ -8,6 +8,14 @@ from typing import Literal
 Method = Literal["gpu", "interpreted", "compiled"]
 Status = Literal["passed", "failed", "not run"]
 
+# The reasons why a check was not run.
+NEEDS_A_GPU = "needs a GPU"
+NEEDS_THOROUGH = "needs --thorough"
+ONLY_REPEATS = "repeats code that other checks ran"
+NEEDS_MEMORY = "needs more GPU memory"
+NEEDS_RENDERING = "needs a file that this kgen rendered"
+AFTER_A_CRASH = "an earlier one ended the process"
+
 
 @dataclass(frozen=True)
 class Resources:

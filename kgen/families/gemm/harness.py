@@ -16,7 +16,7 @@ from kgen.families.gemm.reference import Builtin, Linear, Reference
 from kgen.kit import tensors as kinds
 from kgen.kit.compare import Tolerance
 from kgen.kit.derived import Recipe, SignatureHarness
-from kgen.kit.harness import Call, Case, Compiled, Implementation, Promise, Reach, Workload
+from kgen.kit.harness import Call, Case, Compiled, Harness, Implementation, Promise, Reach, Workload
 from kgen.kit.tensors import Tensors, Values
 
 _LARGEST_INTERPRETED_B = 2**27
@@ -76,6 +76,9 @@ class GemmHarness(ProductHarness):
     def reference(self) -> Implementation:
         return (DifferentiableReference if self.parameters.backward else Reference)(self.parameters)
 
+    def reduced(self) -> Harness | None:
+        return _NarrowGemmHarness(self.parameters)
+
     def gradient_tolerance(self, recipe: Recipe) -> Tolerance:
         """A's gradient is a sum of N terms."""
         usual, n = super().gradient_tolerance(recipe), recipe.lengths["N"]
@@ -108,7 +111,8 @@ class GemmHarness(ProductHarness):
         # Interpreted with one tile across, these end in a wave that is handed on, full, split, and
         # after several groups of rows.
         for rows in (1300, 1500, 1541, 2700):
-            yield self.case(f"{rows} rows", self.recipe(rows), everywhere=rows == 1541)
+            recipe = self.recipe(rows)
+            yield self.case(f"{rows} rows", recipe, everywhere=rows == 1541, extra=rows < 2700)
         if triton.knobs.runtime.interpret and self.parameters.gated:  # its tiles are half as wide
             narrow = self.recipe(1541).but(lengths={"N": 32, "COLUMNS": 16})
             yield self.case("1541 narrow rows", narrow, since=2)
@@ -121,8 +125,8 @@ class GemmHarness(ProductHarness):
             n = recipe.signature.tensors["B"].shape(recipe.lengths)[0]
             parts = (n // 2,) * 2 if self.parameters.gated else (n - 2 * (n // 6), n // 6, n // 6)
             if all(parts):
-                name = f"{rows} rows and {len(parts)} weights"
-                yield self.case(name, recipe.but(parts=parts), reach=reach, since=2)
+                name, cut = f"{rows} rows and {len(parts)} weights", recipe.but(parts=parts)
+                yield self.case(name, cut, reach=reach, since=2, extra=rows in limits)
 
     def _rearranged_halves(self) -> Iterator[Case]:
         """One descriptor reaches both, wherever they lie."""
@@ -140,6 +144,11 @@ class GemmHarness(ProductHarness):
     def own_promises(self) -> Iterator[Promise]:
         p = self.parameters
         return GemmPromises(p, self).all(not p.coerce, p.batch_invariant)
+
+
+class _NarrowGemmHarness(GemmHarness):
+    def shrunk(self) -> Mapping[str, int]:
+        return shrinking.narrow(self.parameters).signature.sizes
 
 
 def _noise(terms: int, p: Product) -> float:

@@ -29,6 +29,12 @@ def affordable(parameters: ProductT) -> ProductT:
     return replace(parameters, n=columns * parameters.products, k=k)
 
 
+def narrow(parameters: ProductT) -> ProductT:
+    """A few tiles across, which is enough to try values and layouts. It may need other masks."""
+    small = affordable(parameters)
+    return replace(small, n=_smallest_like(small.columns, 128, least=129) * small.products)
+
+
 def resized(implementation: Implementation, parameters: Product) -> AbstractContextManager[None]:
     """Give a generated module these sizes. The reference takes any."""
     if not isinstance(implementation, ModuleType):

@@ -55,7 +55,8 @@ class DerivedCases:
             if axis != LEADING and axis not in indexed:
                 yield self._case(f"empty {axis}", small.but(lengths={axis: 0}))
         for size in sizes_around(limits) if self._is_main else ():
-            yield self._case(subject.describe(size), subject.recipe(size), everywhere=True)
+            name, ends_a_later_bucket = subject.describe(size), size in limits[1:]
+            yield self._case(name, subject.recipe(size), everywhere=True, extra=ends_a_later_bucket)
 
     def values(self) -> Iterator[Case]:
         first = next(iter(self._signature.tensors.values()))

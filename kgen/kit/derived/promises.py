@@ -90,9 +90,8 @@ class DerivedPromises:
 
         since = max(since, self._signature.since)
         is_main = self._signature is self._subject.signatures[0]
-        return Promise(
-            name if is_main else f"{self._signature.name}: {name}", both_ways, reach, since
-        )
+        prefix = "" if is_main else f"{self._signature.name}: "
+        return Promise(prefix + name, both_ways, reach, since, everywhere=False)
 
     def _refusal(self, what: str, spoil: Spoiler) -> Promise:
         def check(trial: _Trial) -> None:
