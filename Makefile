@@ -15,6 +15,10 @@ PACKERS += 'auto-gptq==0.7.1; python_version == "3.11" and platform_machine == "
 # imports torch takes seconds longer.
 unexport PYTHONDONTWRITEBYTECODE
 
+# As in kgen's workers: no spinning threads, and an allocator that keeps its memory.
+FAST := OMP_NUM_THREADS=1 MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=268435456
+FAST += GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=512
+
 .PHONY: demo test lint
 
 demo: $(VENV)/.kgen
@@ -22,7 +26,7 @@ demo: $(VENV)/.kgen
 	$(BIN)/kgen verify fused_add_rmsnorm_h4096_bf16 transition_d128_h512_bf16
 
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 PYTHONPATH="$${PYTHONPATH:+$$PYTHONPATH:}$(abspath $(VENV))/peers" \
+	$(FAST) PYTHONPATH="$${PYTHONPATH:+$$PYTHONPATH:}$(abspath $(VENV))/peers" \
 		$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
