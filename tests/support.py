@@ -31,7 +31,7 @@ def assert_passes_ruff(path):
 
 
 def assert_keeps_its_contract(kernel, device):
-    """The family's cases and promises, without the compiling that `kgen verify` adds."""
+    """The family's cases and properties, without the compiling that `kgen verify` adds."""
     module = loader.load_file(kernel.path)
     harness = kernel.spec.family.harness(kernel.spec.parameters)
     reach = Reach.GPU if device == "cuda" else Reach.ANYWHERE

@@ -64,7 +64,7 @@ class Chooser:
         if pins := self._spec.pins_for(stage, target):
             pinned = stage.pinned(choice.tile, pins, target)
             choice = dataclasses.replace(choice, tile=pinned, origin="pinned")
-        if reason := stage.misfit(choice.tile, target):
+        if reason := stage.why_invalid(choice.tile, target):
             tile = f"{describe(choice.tile)} ({choice.origin})"
             raise KgenError(f"tile: {tile} does not fit {target.name}: {reason}")
         return choice
@@ -81,7 +81,7 @@ class Chooser:
             if names - stored.keys():
                 stored = fields.values_of(stage.heuristic(target, bucket)) | stored
             tile = fields.parse(stage.tile_type, {name: stored[name] for name in names})
-        if reason := stage.misfit(tile, target):
+        if reason := stage.why_invalid(tile, target):
             self.warnings.append(f"the tuning {describe(tile)} of {what} is not used: {reason}")
             return None
         stale = tuning.template != templating.kernel_hash(self._spec.family, stage)

@@ -11,7 +11,7 @@ _SHORTEST_ROW = 32  # a row with fewer elements says too little about its own sc
 
 
 class MismatchError(Exception):
-    """The kernel broke a promise. The message says where."""
+    """A check failed. The message says where."""
 
 
 @dataclass(frozen=True)

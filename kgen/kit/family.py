@@ -40,13 +40,13 @@ class Stage(ABC, Generic[TileT]):
 
     @abstractmethod
     def candidates(self, target: Target, bucket: Bucket) -> Iterable[TileT]:
-        """Tiles worth timing. The tuner drops those that `misfit` objects to."""
+        """Tiles worth timing. The tuner drops those that `why_invalid` rules out."""
 
     def pinned(self, tile: TileT, pins: Mapping[str, Any], target: Target) -> TileT:
         """The tile with the user's fields. A stage may change the others to make it fit."""
         return dataclasses.replace(tile, **pins)  # type: ignore[type-var]
 
-    def misfit(self, tile: TileT, target: Target) -> str | None:
+    def why_invalid(self, tile: TileT, target: Target) -> str | None:
         """Why the target cannot run this tile, or None if it can."""
         if getattr(tile, "num_warps", 1) > target.max_warps:
             return f"num_warps is at most {target.max_warps}"

@@ -49,17 +49,17 @@ class Case:
     # path that no earlier case took.
     extra: bool = False
     compiled: bool = True  # False if it needs no code that another case does not compile
-    since: int = 1  # files of an earlier format did not promise this
+    since: int = 1  # files of an earlier format did not guarantee this
 
 
 @dataclass(frozen=True)
 class Promise:
-    """A behaviour of the generated module. `check` raises MismatchError if it does not hold."""
+    """A property of the generated module. `check` raises MismatchError if it does not hold."""
 
     name: str
     check: Callable[[Implementation, Tensors], None]
     reach: Reach = Reach.ANYWHERE
-    since: int = 1  # files of an earlier format did not promise this
+    since: int = 1  # files of an earlier format did not guarantee this
     everywhere: bool = True  # False if it is about the host code, and so holds for any tiles
 
 

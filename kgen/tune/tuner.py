@@ -94,7 +94,7 @@ def candidates(
     proposed = [current, stage.heuristic(target, bucket), *stage.candidates(target, bucket)]
     pins = spec.pins_for(stage, target)
     pinned = [stage.pinned(tile, pins, target) for tile in proposed] if pins else proposed
-    return [tile for tile in dict.fromkeys(pinned) if stage.misfit(tile, target) is None]
+    return [tile for tile in dict.fromkeys(pinned) if stage.why_invalid(tile, target) is None]
 
 
 def _search(job: Job, worker: Worker) -> Iterator[Event]:

@@ -167,7 +167,7 @@ class _Executed(_Checks):
             raise MismatchError("the results are right, but no kernel was launched")
 
     def _keep(self, promise: Promise, module: ModuleType | None = None) -> None:
-        """Without a module, on a fresh one. Thorough promises trace it, so it gets no marks."""
+        """Without a module, on a fresh one. Thorough checks trace it, so it gets no marks."""
         if not promise.everywhere and self._repeats.of_other_tiles:
             raise _RepeatError
         tensors, path = Tensors(self._device, self._job.options.seed), self._job.kernel.path

@@ -1,4 +1,4 @@
-"""Promises that every family makes about its life in a server: graphs, streams, torch.compile.
+"""The properties that every file needs in a server: graphs, streams, torch.compile.
 
 Each runs the family's sample case in some unusual way, and expects the bits of the usual way.
 """

@@ -5,8 +5,8 @@ import torch
 
 from kgen.families.circuit import building
 from kgen.families.circuit.building import ONE, Unit
+from kgen.families.circuit.edge_cases import edge_case_circuit
 from kgen.families.circuit.parameters import CircuitParameters
-from kgen.families.circuit.tangle import tangled_circuit
 from kgen.families.circuit.workload import random_circuit
 
 DIMS = 100
@@ -80,7 +80,7 @@ MALFORMED = [
 
 @pytest.mark.parametrize(("number", "field", "value", "message"), MALFORMED)
 def test_a_refusal_says_where_and_why(number, field, value, message, module, device):
-    sublayers = list(tangled_circuit(PARAMETERS)["sublayers"])
+    sublayers = list(edge_case_circuit(PARAMETERS)["sublayers"])
     sublayers[number] = sublayers[number] | {field: value}
     with pytest.raises(ValueError) as refusal:
         module.Executor({"dims": DIMS, "sublayers": sublayers}, 1, device)

@@ -9,15 +9,15 @@ from support import ROOT
 
 from kgen.families.circuit import building
 from kgen.families.circuit.building import ONE, Channel, Head, Keys, Unit
+from kgen.families.circuit.edge_cases import edge_case_circuit
 from kgen.families.circuit.parameters import CircuitParameters
 from kgen.families.circuit.reference import Reference
-from kgen.families.circuit.tangle import tangled_circuit
 from kgen.kit.compare import expect_same_bits
 from kgen.runtime import loader
 
 SMALL = {"hidden_size": 37, "head_dim": 8}
 PARAMETERS = CircuitParameters(**SMALL)
-TANGLE = tangled_circuit(PARAMETERS)
+EDGE_CASES = edge_case_circuit(PARAMETERS)
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def circuit(*sublayers):
 
 def test_fifty_steps_equal_the_reference(module, device):
     def observe(implementation):
-        executor = implementation.Executor(TANGLE, 2, device)
+        executor = implementation.Executor(EDGE_CASES, 2, device)
         xs, halts = inputs(50, 2, device), torch.arange(100, device=device).view(50, 2) % 7 > 4
         return executor.run(xs, ~halts), executor.state_dict()
 
@@ -84,10 +84,10 @@ def test_the_example_in_the_manual(kgen, tmp_path, monkeypatch, capsys):
 
 
 def test_a_saved_circuit_and_state_continue_in_another_tile(load_kernel, device, tmp_path):
-    first = load_kernel("circuit", **SMALL).Executor(TANGLE, 3, device)
+    first = load_kernel("circuit", **SMALL).Executor(EDGE_CASES, 3, device)
     xs = inputs(4, 3, device)
     first.run(xs[:2])
-    torch.save((TANGLE, first.state_dict()), tmp_path / "saved.pt")
+    torch.save((EDGE_CASES, first.state_dict()), tmp_path / "saved.pt")
     saved_circuit, state = torch.load(tmp_path / "saved.pt")
 
     tile = {"block_batch": 16, "head_batch": 4, "block_units": 8, "block_slots": 64}
@@ -101,7 +101,7 @@ def test_a_saved_circuit_and_state_continue_in_another_tile(load_kernel, device,
 @pytest.mark.parametrize("rows", [1, [1], torch.tensor([1, 1]), torch.tensor([False, True, False])])
 def test_reset_clears_only_its_rows(rows, module, device):
     with torch.inference_mode():  # which must not tie the executor to that mode
-        executor = module.Executor(TANGLE, 3, device)
+        executor = module.Executor(EDGE_CASES, 3, device)
     executor.load_state_dict({key: zeros + 1 for key, zeros in executor.state_dict().items()})
     executor.reset([])
     executor.reset(rows)
@@ -110,7 +110,7 @@ def test_reset_clears_only_its_rows(rows, module, device):
 
 
 def test_a_run_too_long_for_one_grid_is_split(module, device, monkeypatch):
-    whole, parts = (module.Executor(TANGLE, 1, device) for _ in range(2))
+    whole, parts = (module.Executor(EDGE_CASES, 1, device) for _ in range(2))
     active = torch.tensor([[1], [0], [1]], device=device)
     expected = whole.run(inputs(3, 1, device), active)
     monkeypatch.setattr(module, "MOST_PROGRAMS", len(parts._tables[1]))
@@ -119,7 +119,7 @@ def test_a_run_too_long_for_one_grid_is_split(module, device, monkeypatch):
 
 def test_two_copies_step_under_torch_compile(write_kernel, device):
     path = write_kernel("circuit", **SMALL).path
-    first, second = (loader.load_file(path).Executor(TANGLE, 2, device) for _ in range(2))
+    first, second = (loader.load_file(path).Executor(EDGE_CASES, 2, device) for _ in range(2))
     both = torch.compile(
         lambda xs, active: (first.run(xs[:2], active), second.step(xs[2])),
         fullgraph=True,
@@ -129,7 +129,7 @@ def test_two_copies_step_under_torch_compile(write_kernel, device):
     xs, expected = inputs(3, 2, device), inputs(3, 2, device)
     active = torch.tensor([0, 1], device=device)
     both(xs, active)
-    references = [Reference(PARAMETERS).Executor(TANGLE, 2, device) for _ in range(2)]
+    references = [Reference(PARAMETERS).Executor(EDGE_CASES, 2, device) for _ in range(2)]
     references[0].run(expected[:2], active)
     references[1].step(expected[2])
     expect_same_bits(
@@ -143,8 +143,8 @@ def test_two_copies_step_under_torch_compile(write_kernel, device):
 def test_many_executors_share_a_busy_gpu(module):
     """Each launch has more programs than the GPU runs at once, so all wait on absent ones."""
     xs = inputs(50, 200, "cuda")
-    expected = Reference(PARAMETERS).Executor(TANGLE, 200, "cuda").run(xs.clone())
-    jobs = [(module.Executor(TANGLE, 200, "cuda"), xs.clone()) for _ in range(6)]
+    expected = Reference(PARAMETERS).Executor(EDGE_CASES, 200, "cuda").run(xs.clone())
+    jobs = [(module.Executor(EDGE_CASES, 200, "cuda"), xs.clone()) for _ in range(6)]
     square = torch.ones(4096, 4096, device="cuda")
     torch.cuda.synchronize()
     for number, (executor, own) in enumerate(jobs):

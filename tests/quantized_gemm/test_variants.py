@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import assert_passes_ruff, edit
 
-from kgen.families.gemm import promises
+from kgen.families.gemm import properties
 from kgen.kit.compare import MismatchError
 from kgen.kit.errors import KgenError
 from kgen.kit.tensors import Tensors
@@ -74,7 +74,7 @@ def test_every_case_of_a_variant_verifies(name, write_kernel, assert_verifies):
 def test_far_rows_are_compared_with_rows_that_are_rounded_alike(write_kernel, monkeypatch, device):
     if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("runs Hopper's tiles")
-    monkeypatch.setattr(promises, "_MANY_ELEMENTS", 2**15)
+    monkeypatch.setattr(properties, "_MANY_ELEMENTS", 2**15)
     entry = {"n": 32, "k": 128, "weights": "fp8", "fp8_activations": True, "targets": ["h100"]}
     kernel = write_kernel("quantized_gemm", **entry)
     harness = kernel.spec.family.harness(kernel.spec.parameters)

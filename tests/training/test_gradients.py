@@ -1,4 +1,4 @@
-"""Each family's backward pass, by the verifier's cases and promises."""
+"""Each family's backward pass, by the verifier's cases and properties."""
 
 from itertools import product
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from kgen.families.circuit.building import Fields, count_weights, input_bits
+from kgen.families.circuit.edge_cases import edge_case_circuit, hollow_circuit
 from kgen.families.circuit.parameters import CircuitParameters
-from kgen.families.circuit.promises import CircuitPromises
+from kgen.families.circuit.properties import CircuitProperties
 from kgen.families.circuit.reference import Reference
 from kgen.families.circuit.signatures import signatures
-from kgen.families.circuit.tangle import hollow_circuit, tangled_circuit
 from kgen.families.circuit.tiles import BATCHES
 from kgen.families.circuit.workload import random_circuit
 from kgen.kit import tensors as values
@@ -30,7 +30,7 @@ class CircuitHarness(SignatureHarness):
 
     def __init__(self, parameters: CircuitParameters) -> None:
         super().__init__(parameters, signatures(parameters))
-        self._tangle = tangled_circuit(parameters)
+        self._circuit = edge_case_circuit(parameters)
 
     def reference(self) -> Implementation:
         return Reference(self.parameters)
@@ -47,7 +47,7 @@ class CircuitHarness(SignatureHarness):
     def entry(
         self, implementation: Implementation, recipe: Recipe, tensors: Tensors
     ) -> Callable[..., Any]:
-        executor = implementation.Executor(self._tangle, recipe.lengths["batch"], tensors.device)
+        executor = implementation.Executor(self._circuit, recipe.lengths["batch"], tensors.device)
         method = getattr(executor, recipe.signature.name)
         return lambda *arguments: (method(*arguments), executor.state_dict())
 
@@ -55,7 +55,7 @@ class CircuitHarness(SignatureHarness):
         """Each call starts from the inputs again: sums of its own results would not be exact."""
 
         def prepare(implementation: Implementation, tensors: Tensors) -> Call:
-            executor = implementation.Executor(self._tangle, size, tensors.device)
+            executor = implementation.Executor(self._circuit, size, tensors.device)
             shape = (4, size, self.parameters.hidden_size)
             start = tensors.input("start", shape, torch.float32, input_bits)
             xs = tensors.output("xs", shape, torch.float32)
@@ -86,7 +86,7 @@ class CircuitHarness(SignatureHarness):
         yield self._case("no rows", 2, 0)
         yield self._case("hollow sublayers", 2, 2, hollow_circuit(self.parameters))
         yield self._case("NaN and infinity", 2, 4, inputs=_with_non_finite)
-        # Only the tangled circuit's own sizes and values keep its arithmetic exact.
+        # Only the edge-case circuit's own sizes and values keep its arithmetic exact.
         step, run = (DerivedCases(self, signature) for signature in self.signatures)
         yield from (*step.layouts(), *run.forms(), *run.layouts())
         yield Case("single steps with every kind of mask", self._single_steps, EXACT)
@@ -96,7 +96,7 @@ class CircuitHarness(SignatureHarness):
             yield Case(f"full size, batch {size}", partial(self._full_size, size), EXACT, Reach.GPU)
 
     def own_promises(self) -> Iterator[Promise]:
-        return CircuitPromises(self.parameters).all()
+        return CircuitProperties(self.parameters).all()
 
     def _case(
         self,
@@ -108,7 +108,7 @@ class CircuitHarness(SignatureHarness):
         **options: Any,
     ) -> Case:
         def prepare(implementation: Implementation, tensors: Tensors) -> Call:
-            executor = implementation.Executor(circuit or self._tangle, batch, tensors.device)
+            executor = implementation.Executor(circuit or self._circuit, batch, tensors.device)
             xs = self._inputs(tensors, steps, batch, inputs=inputs)
             active = tensors.input("active", (steps, batch), torch.int32, _mostly_active)
             return lambda: (executor.run(xs, active), executor.state_dict())
@@ -120,14 +120,16 @@ class CircuitHarness(SignatureHarness):
         return case.prepare(implementation, tensors)
 
     def _single_steps(self, implementation: Implementation, tensors: Tensors) -> Call:
-        executor = implementation.Executor(self._tangle, 2, tensors.device)
+        executor = implementation.Executor(self._circuit, 2, tensors.device)
         xs = self._inputs(tensors, 5, 2, layout=values.padded_rows)
         flags = ([True, False], [0, 2**40], [0.5, -0.0], [0, 0])
         masks = [None, *(torch.tensor(pair, device=tensors.device) for pair in flags)]
         return lambda: ([*map(executor.step, xs, masks)], executor.state_dict())
 
     def _saved_and_reset(self, implementation: Implementation, tensors: Tensors) -> Call:
-        first, second = (implementation.Executor(self._tangle, 3, tensors.device) for _ in range(2))
+        first, second = (
+            implementation.Executor(self._circuit, 3, tensors.device) for _ in range(2)
+        )
         xs = self._inputs(tensors, 4, 3)
 
         def call() -> Any:
@@ -159,7 +161,7 @@ def _mostly_active(empty: torch.Tensor, generator: torch.Generator) -> torch.Ten
 
 
 def _with_non_finite(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """In the last dim, which the tangled circuit reads and writes, of two rows' first step."""
+    """In the last dim, which the edge-case circuit reads and writes, of two rows' first step."""
     input_bits(empty, generator)
     empty[0, 1, -1], empty[0, 2, -1] = math.nan, math.inf
     return empty

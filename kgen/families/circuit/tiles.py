@@ -63,11 +63,11 @@ class StepStage(Stage[CircuitTile]):
         }
         return replace(tile, **(fitting | dict(pins)))
 
-    def misfit(self, tile: CircuitTile, target: Target) -> str | None:
+    def why_invalid(self, tile: CircuitTile, target: Target) -> str | None:
         if tile.head_batch > tile.block_batch:
             return "head_batch is at most block_batch"
         if tile.group > tile.block_units * NARROW // WIDE:
             return f"group is at most block_units / {WIDE // NARROW}"
         if tile.block_batch * max(tile.block_units * NARROW, tile.block_slots) > _MOST_VALUES:
             return f"a task would hold more than {_MOST_VALUES} values"
-        return super().misfit(tile, target)
+        return super().why_invalid(tile, target)

@@ -40,7 +40,7 @@ class AttentionStage(Stage[Tile]):
         is_short = bucket == self.buckets[0]
         block_t = min(max(16_384 // self._row_bytes, 16), 64 if is_short else 128)
         tile = Tile(block_t, 1, 4, self._stages(2 if is_short else 3), target.pdl)
-        while self.misfit(tile, target) and (tile.block_t > 16 or tile.num_stages > 1):
+        while self.why_invalid(tile, target) and (tile.block_t > 16 or tile.num_stages > 1):
             stages = tile.num_stages if tile.block_t > 16 else 1
             tile = replace(tile, block_t=max(tile.block_t // 2, 16), num_stages=stages)
         return tile
@@ -50,13 +50,13 @@ class AttentionStage(Stage[Tile]):
             if 16 <= (block_t := block_bytes // self._row_bytes) <= 256:
                 yield Tile(block_t, programs, 4, self._stages(stages), target.pdl)
 
-    def misfit(self, tile: Tile, target: Target) -> str | None:
+    def why_invalid(self, tile: Tile, target: Target) -> str | None:
         queries = max(next_power_of_two(self._parameters.group), 16)
         blocks = (tile.num_stages + 1) // 2 if self._parameters.paged else tile.num_stages
         rows = 2 * tile.block_t * blocks + min(queries, 64)
         if (needed := rows * self._row_bytes) > target.shared_memory:
             return f"it needs {needed:,} B of shared memory, of {target.shared_memory:,}"
-        return super().misfit(tile, target)
+        return super().why_invalid(tile, target)
 
     def _stages(self, blocks: int) -> int:
         """To have this many blocks loaded at once. A page's number takes as many stages again."""

@@ -62,9 +62,9 @@ class GemvStage(Stage[GemvTile]):
             if 32 <= per_thread <= 64 and is_filled and (rows == 1 or block_k < 4096):
                 yield GemvTile(rows, block_n, block_k, warps, target.pdl)
 
-    def misfit(self, tile: GemvTile, target: Target) -> str | None:
+    def why_invalid(self, tile: GemvTile, target: Target) -> str | None:
         if self._parameters.k > _MOST_STEPS * tile.block_k:
             return f"block_k must be at least a {_MOST_STEPS}th of k"
         if tile.block_n * tile.block_k * self._parameters.products > 2**17:
             return "its weights need more registers than there are"
-        return super().misfit(tile, target)
+        return super().why_invalid(tile, target)

@@ -11,7 +11,7 @@ from kgen.families.gemm import shrinking
 from kgen.families.gemm.backward_reference import DifferentiableReference
 from kgen.families.gemm.gemv import most_rows
 from kgen.families.gemm.parameters import GemmParameters, Product
-from kgen.families.gemm.promises import GemmPromises
+from kgen.families.gemm.properties import GemmProperties
 from kgen.families.gemm.reference import Builtin, Linear, Reference
 from kgen.kit import tensors as kinds
 from kgen.kit.compare import Tolerance
@@ -143,7 +143,7 @@ class GemmHarness(ProductHarness):
 
     def own_promises(self) -> Iterator[Promise]:
         p = self.parameters
-        return GemmPromises(p, self).all(not p.coerce, p.batch_invariant)
+        return GemmProperties(p, self).all(not p.coerce, p.batch_invariant)
 
 
 class _NarrowGemmHarness(GemmHarness):

@@ -71,7 +71,7 @@ class GemmStage(Stage[Tile]):
                     break
         return tile
 
-    def misfit(self, tile: Tile, target: Target) -> str | None:
+    def why_invalid(self, tile: Tile, target: Target) -> str | None:
         p = self._parameters
         if tile.has_extra_columns and (tile.has_extra_rows or p.gated):
             beside = "with a gated epilogue" if p.gated else "unless block_m is one"
@@ -86,7 +86,7 @@ class GemmStage(Stage[Tile]):
             return f"it needs {needed:,} B of shared memory, of {target.shared_memory:,}"
         if self._spills(tile, target):
             return "its sums need more registers than there are"
-        return super().misfit(tile, target)
+        return super().why_invalid(tile, target)
 
     def _spills(self, tile: Tile, target: Target) -> bool:
         threads = min(tile.num_warps * target.warp_size, 256)  # more have fewer registers each

@@ -1,4 +1,4 @@
-"""What the loss adds to the cases and promises that its signature gives."""
+"""What the loss adds to the cases and properties that its signature gives."""
 
 import functools
 import math

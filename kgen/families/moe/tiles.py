@@ -72,12 +72,12 @@ class GemvStage(_Projection, Stage[GemvTile]):
             ):
                 yield self._tile(target, vectors, rows)
 
-    def misfit(self, tile: GemvTile, target: Target) -> str | None:
+    def why_invalid(self, tile: GemvTile, target: Target) -> str | None:
         if (vectors := tile.block_k // self._parameters.vector) * _MOST_STEPS < self._vectors:
             return f"block_k is too short for at most {_MOST_STEPS} steps"
         if self._rows * tile.block_n * vectors > _MOST_VECTORS:
             return "its weights need more registers than there are"
-        return super().misfit(tile, target)
+        return super().why_invalid(tile, target)
 
     def _tile(self, target: Target, vectors: int, rows: int) -> GemvTile:
         """With this many `rows` of the weight, or more if its vectors cannot fill a warp."""
@@ -115,7 +115,7 @@ class GroupedStage(_Projection, Stage[GroupedTile]):
             tile = self._tile(target, block_m, 256, 64, 8, 4)
         else:
             tile = self._tile(target, block_m, 128, 64, 4, 3)
-        while self.misfit(tile, target) and tile.block_k > 32:
+        while self.why_invalid(tile, target) and tile.block_k > 32:
             tile = replace(tile, block_k=tile.block_k // 2)
         return tile
 
@@ -129,7 +129,7 @@ class GroupedStage(_Projection, Stage[GroupedTile]):
         for shape, stages in product(shapes, (3, 4)):
             yield self._tile(target, block_m, *shape, stages)
 
-    def misfit(self, tile: GroupedTile, target: Target) -> str | None:
+    def why_invalid(self, tile: GroupedTile, target: Target) -> str | None:
         p, rows = self._parameters, self._rows * tile.block_n
         if tile.block_k < p.vector:
             return f"block_k is at least {p.vector} for {p.weights}"
@@ -141,7 +141,7 @@ class GroupedStage(_Projection, Stage[GroupedTile]):
             return f"it needs {needed:,} B of shared memory, of {target.shared_memory:,}"
         if tile.block_m * rows > 2**15:
             return "its sums need more registers than there are"
-        return super().misfit(tile, target)
+        return super().why_invalid(tile, target)
 
     def _tile(
         self, target: Target, block_m: int, rows: int, block_k: int, warps: int, stages: int

@@ -50,12 +50,12 @@ class BackwardStage(Stage[BackwardTile]):
             if 16 <= warps * programs <= 32:
                 yield BackwardTile(rows, warps, stages, programs)
 
-    def misfit(self, tile: BackwardTile, target: Target) -> str | None:
+    def why_invalid(self, tile: BackwardTile, target: Target) -> str | None:
         if tile.block_rows > 1 and tile.block_rows * self._width > 8 * _USUAL_ELEMENTS:
             return f"{tile.block_rows} rows of this width need more registers than there are"
         if self._shared_memory(tile.block_rows, tile.num_stages) > target.shared_memory:
             return f"{tile.num_stages} stages of these rows need more shared memory than there is"
-        return super().misfit(tile, target)
+        return super().why_invalid(tile, target)
 
     def _shared_memory(self, rows: int, stages: int) -> int:
         return (stages - 1) * rows * self._width * self._bytes_loaded + _SCRATCH

@@ -1,4 +1,4 @@
-"""What the norms add to the cases and promises that their signature gives."""
+"""What the norms add to the cases and properties that their signature gives."""
 
 from collections.abc import Iterator, Mapping
 

@@ -68,10 +68,10 @@ class RegisterStage(Stage[RegisterTile]):
             if 4 <= per_thread <= 64 and 256 <= elements <= max(self._width, 2048):
                 yield RegisterTile(block_rows, num_warps, target.pdl)
 
-    def misfit(self, tile: RegisterTile, target: Target) -> str | None:
+    def why_invalid(self, tile: RegisterTile, target: Target) -> str | None:
         if tile.block_rows * self._width > 4 * WIDEST_IN_REGISTERS:
             return f"{tile.block_rows} rows of this width need more registers than there are"
-        return super().misfit(tile, target)
+        return super().why_invalid(tile, target)
 
 
 class LoopedStage(Stage[LoopedTile]):

@@ -57,10 +57,10 @@ class GemvStage(Stage[GemvTile]):
                 tile = self._tile(target, rows_of_b, block_k)
                 yield from dict.fromkeys((tile, replace(tile, unroll=1)))
 
-    def misfit(self, tile: GemvTile, target: Target) -> str | None:
+    def why_invalid(self, tile: GemvTile, target: Target) -> str | None:
         if tile.block_n * tile.block_k * self._parameters.products > 2**17:
             return "its weights need more registers than there are"
-        return super().misfit(tile, target)
+        return super().why_invalid(tile, target)
 
     def _tile(self, target: Target, rows_of_b: int, block_k: int) -> GemvTile:
         """Unrolled, all of a program's loads start at once, if their registers are few."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kgen.families.gemm.harness import ProductHarness
-from kgen.families.gemm.promises import GemmPromises
+from kgen.families.gemm.properties import GemmProperties
 from kgen.families.quantized_gemm.parameters import QuantizedParameters
 from kgen.families.quantized_gemm.reference import Dequantized, Unquantized, from_fp8
 from kgen.kit import tensors as kinds
@@ -164,8 +164,8 @@ class QuantizedHarness(ProductHarness):
         if self.parameters.has_gemv:
             # Only the tiles for many rows round them to FP8.
             alike_from = max(self.sample_sizes) if self.parameters.suits_fp8_cores else 1
-            promises = GemmPromises(self.parameters, self, alike_from)
-            yield from promises.all(bounds_workspace=False, batch_invariant=False)
+            properties = GemmProperties(self.parameters, self, alike_from)
+            yield from properties.all(bounds_workspace=False, batch_invariant=False)
 
 
 class _Product(Mapping[str, torch.Tensor]):

@@ -79,7 +79,7 @@ class TileStage(Stage[Tile]):
     def pinned(self, tile: Tile, pins: Mapping[str, Any], target: Target) -> Tile:
         return self._fitted(replace(tile, **pins), target, pins)
 
-    def misfit(self, tile: Tile, target: Target) -> str | None:
+    def why_invalid(self, tile: Tile, target: Target) -> str | None:
         p = self._parameters
         if tile.fp8 and not (p.suits_fp8_cores and target.architecture in _FP8_ARCHITECTURES):
             return f"fp8 needs sm_89 or later, fp8_activations, and k in groups of {FP8_STEP}"
@@ -96,7 +96,7 @@ class TileStage(Stage[Tile]):
             return "its sums need more registers than there are"
         if p.gated and tile.block_n > 128:
             return "block_n is at most 128 with a gated epilogue"
-        return super().misfit(tile, target)
+        return super().why_invalid(tile, target)
 
     def _tile(
         self, target: Target, rows: int, height: int, rows_of_b: int, step: int, stages: int

@@ -53,10 +53,10 @@ class SamplingStage(Stage[Tile]):
             Tile(block, warps, target.pdl) for block in (512, 1024, 2048) for warps in (2, 4, 8)
         ]
 
-    def misfit(self, tile: Tile, target: Target) -> str | None:
+    def why_invalid(self, tile: Tile, target: Target) -> str | None:
         if self._vocabulary > _MOST_CHUNKS * tile.block:
             return f"block must be at least a {_MOST_CHUNKS}th of vocab_size"
-        return super().misfit(tile, target)
+        return super().why_invalid(tile, target)
 
 
 class Sampling(Family[SamplingParameters]):

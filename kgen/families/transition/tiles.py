@@ -10,7 +10,7 @@ from kgen.kit.buckets import Bucket
 from kgen.kit.dtypes import DType
 from kgen.kit.family import Stage, num_warps_field
 from kgen.kit.pairs import packing
-from kgen.kit.pairs.tiles import has_tanh, is_hopper, misfit, num_stages_field, tanh_field
+from kgen.kit.pairs.tiles import has_tanh, is_hopper, num_stages_field, tanh_field, why_invalid
 from kgen.kit.targets import Target
 
 
@@ -58,11 +58,13 @@ class TransitionStage(Stage[Tile]):
         for (rows, warps), hidden, stages in product(shapes, (16, 32, 64), (2, 3, 4)):
             yield self._tile(target, rows, hidden, warps, stages - exact)
 
-    def misfit(self, tile: Tile, target: Target) -> str | None:
+    def why_invalid(self, tile: Tile, target: Target) -> str | None:
         p = self._parameters
         step = (2 + p.gated) * tile.block_hidden * self._dim * p.compute_dtype.itemsize
         needed = max(tile.num_stages - 1, 1) * step
-        return misfit(tile, target, p.compute_dtype, needed) or super().misfit(tile, target)
+        return why_invalid(tile, target, p.compute_dtype, needed) or super().why_invalid(
+            tile, target
+        )
 
     def _tile(self, target: Target, rows: int, hidden: int, warps: int, stages: int) -> Tile:
         p = self._parameters

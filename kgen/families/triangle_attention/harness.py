@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from kgen.families.triangle_attention.promises import AttentionPromises
+from kgen.families.triangle_attention.properties import AttentionProperties
 from kgen.families.triangle_attention.reference import Builtin, Reference
 from kgen.kit import tensors as kinds
 from kgen.kit.derived import Recipe
@@ -65,7 +65,7 @@ class TriangleAttentionHarness(TriangleHarness):
         yield self.case("past 65,535 rows", self._batch(8, 8200), reach=Reach.GPU)
 
     def own_promises(self) -> Iterator[Promise]:
-        return AttentionPromises(self).all()
+        return AttentionProperties(self).all()
 
     def _module_cases(self) -> Iterator[Case]:
         small = self.recipe(4)

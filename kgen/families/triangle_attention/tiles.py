@@ -20,11 +20,11 @@ from kgen.kit.pairs.tiles import (
     has_tanh,
     is_hopper,
     maxnreg_field,
-    misfit,
     num_stages_field,
     programs_field,
     split_rows,
     tanh_field,
+    why_invalid,
 )
 from kgen.kit.targets import Target
 
@@ -80,11 +80,11 @@ class _AttentionStage(Stage[TileT]):
     def _least_shared_memory(self, tile: TileT) -> int:
         raise NotImplementedError
 
-    def misfit(self, tile: TileT, target: Target) -> str | None:
+    def why_invalid(self, tile: TileT, target: Target) -> str | None:
         if getattr(tile, "block_hidden", 0) > self._hidden:
             return f"block_hidden is at most {self._hidden}"
         dtype, needed = self._parameters.compute_dtype, self._least_shared_memory(tile)
-        return misfit(tile, target, dtype, needed) or super().misfit(tile, target)
+        return why_invalid(tile, target, dtype, needed) or super().why_invalid(tile, target)
 
     def _channels(self, elements: int) -> int:
         """As many as a block of weights with this many elements has."""

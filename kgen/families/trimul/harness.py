@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from kgen.families.trimul.parameters import TriMulParameters
-from kgen.families.trimul.promises import TriMulPromises
+from kgen.families.trimul.properties import TriMulProperties
 from kgen.families.trimul.reference import Builtin, Reference
 from kgen.families.trimul.signatures import signatures
 from kgen.kit import tensors as kinds
@@ -106,7 +106,7 @@ class TriMulHarness(TriangleHarness):
         yield self.case("past 65,535 products", self._batch(8, 520), reach=Reach.GPU)
 
     def own_promises(self) -> Iterator[Promise]:
-        return TriMulPromises(self.parameters, self).all()
+        return TriMulProperties(self.parameters, self).all()
 
     def _extreme_weights(self) -> dict[str, dict[str, Values]]:
         def projections(spread: Values) -> dict[str, Values]:

@@ -15,10 +15,10 @@ from kgen.kit.pairs.tiles import (
     has_tanh,
     is_hopper,
     is_nvidia,
-    misfit,
     num_stages_field,
     programs_field,
     tanh_field,
+    why_invalid,
 )
 from kgen.kit.targets import Target
 
@@ -111,11 +111,11 @@ class _TriMulStage(Stage[TileT]):
         """What its operands and stores take. The compiler may add to it."""
         return 0
 
-    def misfit(self, tile: TileT, target: Target) -> str | None:
+    def why_invalid(self, tile: TileT, target: Target) -> str | None:
         if getattr(tile, "block_hidden", 0) > self._hidden:
             return f"block_hidden is at most {self._hidden}"
         dtype, needed = self._layout.parameters.compute_dtype, self._least_shared_memory(tile)
-        return misfit(tile, target, dtype, needed) or super().misfit(tile, target)
+        return why_invalid(tile, target, dtype, needed) or super().why_invalid(tile, target)
 
 
 class ResidentFront(_TriMulStage[ResidentFrontTile]):
@@ -153,7 +153,7 @@ class ResidentFront(_TriMulStage[ResidentFrontTile]):
     ) -> ResidentFrontTile:
         """More stages may need a smaller tile."""
         pinned = super().pinned(tile, pins, target)
-        if self.misfit(pinned, target) is None:
+        if self.why_invalid(pinned, target) is None:
             return pinned
         return super().pinned(replace(tile, block_pairs=64, num_warps=4), pins, target)
 
@@ -194,10 +194,10 @@ class ResidentBack(_TriMulStage[ResidentBackTile]):
         pair = self._dim * p.dtype.itemsize + self._hidden * self._itemsize
         return weights + tile.block_pairs * (tile.num_stages - 1) * pair
 
-    def misfit(self, tile: ResidentBackTile, target: Target) -> str | None:
+    def why_invalid(self, tile: ResidentBackTile, target: Target) -> str | None:
         if tile.block_dim > self._dim:
             return f"block_dim is at most {self._dim}"
-        return super().misfit(tile, target)
+        return super().why_invalid(tile, target)
 
 
 class StreamedFront(_TriMulStage[StreamedFrontTile]):
@@ -242,14 +242,14 @@ class StreamedFront(_TriMulStage[StreamedFrontTile]):
         rows = tile.block_pairs + 2 * tile.block_hidden
         return max(tile.num_stages - 1, 1) * rows * tile.block_dim * self._itemsize
 
-    def misfit(self, tile: StreamedFrontTile, target: Target) -> str | None:
+    def why_invalid(self, tile: StreamedFrontTile, target: Target) -> str | None:
         if 2 * tile.block_hidden > WIDEST_BLOCK:
             return f"block_hidden is at most {WIDEST_BLOCK // 2}"
         if self._dim % tile.block_dim:
             return f"block_dim must divide {self._dim}"
         if tile.norm_pairs > tile.block_pairs:
             return "norm_pairs is at most block_pairs"
-        return super().misfit(tile, target)
+        return super().why_invalid(tile, target)
 
 
 class StreamedBack(_TriMulStage[StreamedBackTile]):

@@ -7,8 +7,8 @@ from typing import Any
 from kgen.kit.buckets import Size
 from kgen.kit.derived.cases import DerivedCases
 from kgen.kit.derived.gradient_cases import GradientCases
-from kgen.kit.derived.gradient_promises import GradientPromises
-from kgen.kit.derived.promises import DerivedPromises
+from kgen.kit.derived.gradient_properties import GradientProperties
+from kgen.kit.derived.properties import DerivedProperties
 from kgen.kit.derived.recipe import Recipe
 from kgen.kit.derived.subject import Subject
 from kgen.kit.harness import Case, Compiled, Harness, Implementation, Promise, Workload
@@ -77,9 +77,9 @@ class SignatureHarness(Subject, Harness):
 
     def promises(self) -> Iterator[Promise]:
         for signature in self.signatures:
-            yield from DerivedPromises(self, signature).all()
+            yield from DerivedProperties(self, signature).all()
             if signature.gradients:
-                yield from GradientPromises(self, signature).all()
+                yield from GradientProperties(self, signature).all()
         yield from self.own_promises()
 
     def own_cases(self, limits: Sequence[Size]) -> Iterable[Case]:

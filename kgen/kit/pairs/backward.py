@@ -11,7 +11,7 @@ from kgen.kit.dtypes import DType
 from kgen.kit.errors import KgenError
 from kgen.kit.family import OneTile, Stage, num_warps_field
 from kgen.kit.pairs.packing import Parameters
-from kgen.kit.pairs.tiles import is_hopper, misfit, num_stages_field, programs_field
+from kgen.kit.pairs.tiles import is_hopper, num_stages_field, programs_field, why_invalid
 from kgen.kit.signature import Gradients
 from kgen.kit.targets import Target
 
@@ -64,8 +64,8 @@ class BackwardStage(OneTile[TileT]):
     def heuristic(self, target: Target, bucket: Bucket) -> TileT:
         return self._on_hopper if is_hopper(target) else super().heuristic(target, bucket)
 
-    def misfit(self, tile: TileT, target: Target) -> str | None:
-        return misfit(tile, target, DType.FLOAT32, 0) or super().misfit(tile, target)
+    def why_invalid(self, tile: TileT, target: Target) -> str | None:
+        return why_invalid(tile, target, DType.FLOAT32, 0) or super().why_invalid(tile, target)
 
 
 def check_backward(p: Parameters) -> None:

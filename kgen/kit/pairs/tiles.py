@@ -25,7 +25,7 @@ def split_rows(target: Target) -> int:
     return 64 if is_hopper(target) else 32
 
 
-def misfit(tile: Any, target: Target, compute_dtype: DType, shared_memory: int) -> str | None:
+def why_invalid(tile: Any, target: Target, compute_dtype: DType, shared_memory: int) -> str | None:
     """`shared_memory` is the least that the tile takes. The compiler may add to it."""
     if getattr(tile, "prefetch", False) and not is_nvidia(target):
         return "prefetch needs an NVIDIA GPU"

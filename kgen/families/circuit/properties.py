@@ -1,4 +1,4 @@
-"""What an executor promises beyond right values."""
+"""The properties of an executor beyond right values."""
 
 import math
 from collections.abc import Iterator
@@ -11,8 +11,8 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 from kgen.families.circuit import building
 from kgen.families.circuit.building import Head, Keys, input_bits
+from kgen.families.circuit.edge_cases import edge_case_circuit
 from kgen.families.circuit.parameters import CircuitParameters
-from kgen.families.circuit.tangle import tangled_circuit
 from kgen.kit.compare import MismatchError, expect_same_bits
 from kgen.kit.harness import Implementation, Promise, Reach
 from kgen.kit.refusals import expect_refusal
@@ -21,10 +21,10 @@ from kgen.kit.tensors import Tensors
 _BATCH = 2
 
 
-class CircuitPromises:
+class CircuitProperties:
     def __init__(self, parameters: CircuitParameters) -> None:
         self._parameters = parameters
-        self._circuit = tangled_circuit(parameters)
+        self._circuit = edge_case_circuit(parameters)
 
     def all(self) -> Iterator[Promise]:
         yield Promise("a malformed circuit is refused", self._malformed_circuits)

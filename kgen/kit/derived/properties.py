@@ -1,4 +1,4 @@
-"""What one signature promises beyond right values: what it refuses, converts and tells autograd."""
+"""The properties of one signature: what it refuses, converts and tells autograd."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -38,7 +38,7 @@ class _Trial:
         expect_refusal(culprit, self, changes)
 
 
-class DerivedPromises:
+class DerivedProperties:
     def __init__(self, subject: Subject, signature: Signature) -> None:
         self._subject, self._signature = subject, signature
         self._declared = dict(signature.tensors)
@@ -53,30 +53,30 @@ class DerivedPromises:
         yield refusal("a wrong shape", self._wrong_shapes)
         yield refusal("something that is no tensor", lambda *_: [[1.0], 1.0])
         yield refusal("an input that needs a gradient", self._needing_gradients)
-        yield self._promise("a tangent is refused", self._tangents, since=2)
+        yield self._property("a tangent is refused", self._tangents, since=2)
         if signature.coerce:
-            yield self._promise(
+            yield self._property(
                 "another dtype is converted", partial(self._converted, torch.float64)
             )
-            yield self._promise(
+            yield self._property(
                 "a CPU tensor is converted", partial(self._converted, "cpu"), Reach.GPU
             )
         else:
             yield refusal("a wrong dtype", self._wrong_dtypes)
             yield refusal("a second device", self._second_device)
         if len(signature.arguments) > len(signature.tensors):
-            yield self._promise("a missing or unknown key is refused", self._wrong_keys)
+            yield self._property("a missing or unknown key is refused", self._wrong_keys)
         if any(tensor.parts > 1 for tensor in signature.tensors.values()):
-            yield self._promise("wrong parts are refused", self._wrong_parts, since=2)
+            yield self._property("wrong parts are refused", self._wrong_parts, since=2)
         if any(tensor.indexes for tensor in signature.tensors.values()):
-            yield self._promise("an index out of range touches nothing", self._stray_indices)
+            yield self._property("an index out of range touches nothing", self._stray_indices)
         if self._written:
             since = 2 if signature.coerce else 1
-            yield self._promise("overlapping writes are refused", self._overlaps, since=since)
-            yield self._promise("a negated view is not written", self._negated_writes, since=2)
-            yield self._promise("autograd is told of each write", self._versions)
+            yield self._property("overlapping writes are refused", self._overlaps, since=since)
+            yield self._property("a negated view is not written", self._negated_writes, since=2)
+            yield self._property("autograd is told of each write", self._versions)
 
-    def _promise(
+    def _property(
         self,
         name: str,
         check: Callable[[_Trial], None],
@@ -104,7 +104,7 @@ class DerivedPromises:
                                 spoiled = bad if key == name else members | {key: bad}
                                 trial.refuses(key, **{name: spoiled})
 
-        return self._promise(f"{what} is refused", check)
+        return self._property(f"{what} is refused", check)
 
     def _wrong_shapes(self, name: str, tensor: Tensor | None, good: torch.Tensor) -> list[Any]:
         """Each axis longer and shorter, and the rank too, unless this argument sets it."""

@@ -1,4 +1,4 @@
-"""What a matrix product promises beyond right values and what its signature says."""
+"""The properties of a matrix product beyond right values and what its signature says."""
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -21,7 +21,7 @@ _MANY_ELEMENTS = 2**31
 _SIZES = [1, *_AROUND_LIMITS, 1600, 2053, 4400]
 
 
-class GemmPromises:
+class GemmProperties:
     def __init__(self, parameters: Product, harness: SignatureHarness, alike_from: int = 1) -> None:
         """A row is rounded in one way in all batches of `alike_from` rows or more."""
         self._parameters, self._harness, self._alike_from = parameters, harness, alike_from

@@ -18,7 +18,7 @@ _ALWAYS = ((ONE, 1),)
 
 
 @functools.cache
-def tangled_circuit(parameters: CircuitParameters, seed: int = 0) -> Fields:
+def edge_case_circuit(parameters: CircuitParameters, seed: int = 0) -> Fields:
     draw = _Draw(parameters, seed)
     sublayers = [
         draw.gates(pairs=40),

@@ -1,4 +1,4 @@
-"""What triangle attention promises beyond right values and what its signatures say."""
+"""The properties of triangle attention beyond right values and what its signatures say."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ from kgen.kit.harness import Implementation, Promise, Reach
 from kgen.kit.tensors import Tensors
 
 
-class AttentionPromises:
+class AttentionProperties:
     def __init__(self, harness: SignatureHarness) -> None:
         self._harness, self._parameters = harness, harness.parameters
 

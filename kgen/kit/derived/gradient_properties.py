@@ -1,4 +1,4 @@
-"""What a backward pass promises beyond right values. Each expects the bits of an ordinary one."""
+"""The properties of a backward pass. Each check expects the bits of an ordinary one."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -20,23 +20,23 @@ from kgen.kit.tensors import Tensors, torch_dtype
 Make = Callable[..., Differentiation]
 
 
-class GradientPromises:
+class GradientProperties:
     def __init__(self, subject: Subject, signature: Signature) -> None:
         self._subject, self._signature = subject, signature
         self._recipe = subject.recipe(3, signature)
 
     def all(self) -> Iterator[Promise]:
-        yield self._promise("nothing saved or incoming is overwritten", self._twice)
-        yield self._promise("a second derivative is refused", self._second_derivative)
-        yield self._promise("a result may go without one", self._undefined)
-        yield self._promise("the same under checkpointing", self._checkpointed)
-        yield self._promise("the same as operators", self._as_operators)
-        yield self._promise("the same under autocast", self._under_autocast)
-        yield self._promise("the same under torch.compile", self._compiled, Reach.THOROUGH)
+        yield self._property("nothing saved or incoming is overwritten", self._twice)
+        yield self._property("a second derivative is refused", self._second_derivative)
+        yield self._property("a result may go without one", self._undefined)
+        yield self._property("the same under checkpointing", self._checkpointed)
+        yield self._property("the same as operators", self._as_operators)
+        yield self._property("the same under autocast", self._under_autocast)
+        yield self._property("the same under torch.compile", self._compiled, Reach.THOROUGH)
         if any(isinstance(argument, Prepared) for argument in self._signature.arguments.values()):
             yield Promise(self._named("converted weights are refused"), self._prepared)
 
-    def _promise(
+    def _property(
         self, name: str, check: Callable[[Make], None], reach: Reach = Reach.ANYWHERE
     ) -> Promise:
         def run(module: Implementation, tensors: Tensors) -> None:

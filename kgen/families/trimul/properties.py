@@ -1,4 +1,4 @@
-"""What a TriMul promises beyond right values and what its signatures say."""
+"""The properties of a TriMul beyond right values and what its signatures say."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +13,7 @@ from kgen.kit.harness import Implementation, Promise, Reach
 from kgen.kit.tensors import Tensors
 
 
-class TriMulPromises:
+class TriMulProperties:
     def __init__(self, parameters: TriMulParameters, harness: SignatureHarness) -> None:
         self._parameters, self._harness = parameters, harness
 
