@@ -8,6 +8,7 @@ from kgen.verify.job import Options
 
 HEADS = {"heads": 4, "kv_heads": 2, "head_dim": 16, "targets": []}
 FUSED = HEADS | {"family": "decode_attention", "append": True, "rope": "halves"}
+GATED = FUSED | {"output_gate": True}
 PAGED = HEADS | {"family": "decode_attention", "page_size": 4}
 ERROR, DIFFER = "error", "differ"
 
@@ -27,6 +28,11 @@ MUTANTS = {
     ),
     "an empty row is NaN": Mutant(
         FUSED, {"acc /= tl.where(total == 0, 1.0, total)": "acc /= total"}, DIFFER
+    ),
+    "a query for a gate": Mutant(GATED, {"HEADS - 1) + 1) *": "HEADS - 1)) *"}, ERROR),
+    "a gate for a query": Mutant(GATED, {"sin_ptr, 2 * HEAD_DIM)": "sin_ptr)"}, ERROR),
+    "only splits are gated": Mutant(
+        GATED, {"    out *= tl.sigmoid": "    if splits > 1:\n        out *= tl.sigmoid"}, ERROR
     ),
     "a page past the cache": Mutant(PAGED, {" & (page < row.pages)": ""}, "out-of-bounds"),
     "a natural logarithm": Mutant(

@@ -24,6 +24,7 @@ SLOW_VARIANTS = {
         "rope": "halves",
         "qk_norm": "head",
         "query_scales": True,
+        "output_gate": True,
         "early_loads": True,
     },
     "pages of 16, fused": FUSED
@@ -37,6 +38,7 @@ SLOW_VARIANTS = {
         "dtype": "fp16",
     },
     "wide heads": FUSED | {"heads": 8, "kv_heads": 4, "head_dim": 256, "dtype": "fp32"},
+    "gates, one norm": FUSED | {"heads": 4, "head_dim": 16, "qk_norm": "all", "output_gate": True},
     "one key head": {"family": "decode_attention", "heads": 71, "kv_heads": 1, "head_dim": 64},
 }
 
@@ -65,6 +67,7 @@ def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
     turns = [{"rope": "halves"}, {"rope": "pairs", "rotary_dim": 16}]
     fused = [{"append": True, **a, **b} for a in norms for b in [{}, *turns]]
     fused += [{}, {"append": True, "rope": "halves", "query_scales": True, "early_loads": True}]
+    fused += [{"append": True, "rope": "halves", "qk_norm": "head", "output_gate": True}]
     pages = [{"page_size": n} for n in (0, 1, 4096)]
     for number, tables in enumerate(product(sizes, gpus, dtypes, fused, pages)):
         entry = {key: value for table in tables for key, value in table.items()}
@@ -78,6 +81,7 @@ def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
         ("decode_attention --heads 3 --kv-heads 2 --head-dim 16", "kv_heads"),
         ("decode_attention --heads 2 --head-dim 16 --rope halves", "append"),
         ("decode_attention --heads 2 --head-dim 16 --append --query-scales", "rope"),
+        ("decode_attention --heads 2 --head-dim 16 --output-gate", "append"),
     ],
 )
 def test_parameters_that_contradict_each_other_are_refused(options, word, kgen):

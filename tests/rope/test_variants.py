@@ -1,8 +1,10 @@
 """Every branch of the RoPE templates is well formatted, and verifies."""
 
 from itertools import product
+from unittest import mock
 
 import pytest
+import torch
 from support import assert_passes_ruff, assert_refused
 
 VARIANTS = {
@@ -30,6 +32,17 @@ VARIANTS = {
 @pytest.mark.parametrize("entry", VARIANTS.values(), ids=VARIANTS)
 def test_verifies(entry, write_kernel, assert_verifies):
     assert_verifies(write_kernel(**entry))
+
+
+def test_queries_between_gates_are_not_copied(load_kernel, device):
+    module = load_kernel("rope", heads=3, kv_heads=1, head_dim=16, dtype="fp32")
+    gated, k, _ = torch.randn(2, 5, 128, device=device).split([96, 16, 16], -1)
+    q, angles = gated.unflatten(-1, (3, 2, 16))[..., 0, :], torch.randn(2, 5, 8, device=device)
+    others = (k.unsqueeze(-2), angles.cos(), angles.sin())
+    with mock.patch.object(module, "_launch", wraps=module._launch) as launch:
+        results = module.run(q, *others)
+    assert launch.call_args.args[3][0].data_ptr() == q.data_ptr()
+    torch.testing.assert_close(results, module.run(q.contiguous(), *others))
 
 
 def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):

@@ -25,6 +25,11 @@ class AttentionParameters(RopeParameters):
     query_scales: bool = fields.flag(
         "Scale each query by a number for its position.", affects_speed=False
     )
+    output_gate: bool = fields.flag(
+        "Take a gate after each head's query, and multiply that head's output by its sigmoid.",
+        affects_speed=False,
+        quiet=True,
+    )
     early_loads: bool = fields.flag(
         "Read the cache and its indices before the kernels ahead have ended.", affects_speed=False
     )
@@ -36,6 +41,8 @@ class AttentionParameters(RopeParameters):
         for name, is_set in {"rope": self.rotates, "qk_norm": self.normalizes}.items():
             if is_set and not self.append:
                 raise KgenError(f"{name}: needs append, since it also changes the new key")
+        if self.output_gate and not self.append:
+            raise KgenError("output_gate: needs append, since the gates come in qkv")
         if not self.rotates and (self.query_scales or self.rotary_dim != self.head_dim):
             raise KgenError("rope: rotary_dim and query_scales need halves or pairs")
 
@@ -43,6 +50,16 @@ class AttentionParameters(RopeParameters):
     def group(self) -> int:
         """The query heads that share a key head."""
         return self.heads // self.kv_heads
+
+    @property
+    def query_width(self) -> int:
+        """The columns of qkv before its keys."""
+        return self.heads * self.head_dim * (2 if self.output_gate else 1)
+
+    @property
+    def width(self) -> int:
+        """Of qkv."""
+        return self.query_width + 2 * self.kv_heads * self.head_dim
 
     @property
     def paged(self) -> bool:
@@ -73,7 +90,7 @@ class AttentionParameters(RopeParameters):
         sizes, heads = self.sizes, Tensor("batch HEADS HEAD_DIM", self.dtype)
         arguments: dict[str, Argument] = {"q": heads}
         if self.append:
-            sizes["WIDTH"] = (self.heads + 2 * self.kv_heads) * self.head_dim
+            sizes["WIDTH"] = self.width
             arguments = {"qkv": Tensor("batch WIDTH", self.dtype)}
         axes = "batch KV_HEADS capacity HEAD_DIM"
         if self.paged:

@@ -23,7 +23,7 @@ class Reference:
 
     def run(self, *arguments: Any, window: int = 0, soft_cap: float = 0.0) -> Any:
         given = dict(zip(self.parameters.signature.arguments, arguments, strict=False))
-        q, k, v = self._new_token(given)
+        q, gates, k, v = self._new_token(given)
         outs, lses = [q[:0]], [widen(q)[:0, :, 0]]
         for row in range(len(q)):
             place, has_last = self._tokens(given, row, window or 2**30)
@@ -35,23 +35,27 @@ class Reference:
                 scale = scale * given["query_scales"][given["positions"][row]]
             keys, values = given["k_cache"][place], given["v_cache"][place]
             out, lse = self._attend(q[row], keys, values, scale, soft_cap)
-            outs.append(out[None])
+            if gates is not None:
+                out = out * gates[row].sigmoid()
+            outs.append(out[None].to(q.dtype))
             lses.append(lse[None])
         return torch.cat(outs), torch.cat(lses)
 
-    def _new_token(self, given: dict[str, Any]) -> tuple[Any, Any, Any]:
+    def _new_token(self, given: dict[str, Any]) -> tuple[Any, Any, Any, Any]:
+        """Its query, gates, key and value."""
         p = self.parameters
         if not p.append:
-            return given["q"], None, None
+            return given["q"], None, None, None
         heads = given["qkv"].unflatten(1, (-1, p.head_dim))
-        q, k, v = widen(heads).split([p.heads, p.kv_heads, p.kv_heads], 1)
+        q, k, v = widen(heads).split([p.query_width // p.head_dim, p.kv_heads, p.kv_heads], 1)
+        q, gates = q.unflatten(1, (-1, 2)).unbind(2) if p.output_gate else (q, None)
         if p.normalizes:
             q = normalized(p, q, given["q_norm_weight"])
             k = normalized(p, k, given["k_norm_weight"])
         if p.rotates:
             cos, sin = (given[name][given["positions"]] for name in ("cos", "sin"))
             q, k = rotated(p, q, cos, sin), rotated(p, k, cos, sin)
-        return q.to(heads.dtype), k.to(heads.dtype), v.to(heads.dtype)
+        return q.to(heads.dtype), gates, k.to(heads.dtype), v.to(heads.dtype)
 
     def _tokens(self, given: dict[str, Any], row: int, window: int) -> tuple[Any, bool]:
         """An index of a cache that gives `[tokens, kv_heads, head_dim]`, and if the last exists."""
@@ -81,7 +85,7 @@ class Reference:
         total = weights.sum(-1, keepdim=True)
         weights = widen((weights * self._weight_scale).to(q.dtype)) / self._weight_scale
         out = torch.einsum("hgt,thd->hgd", weights, widen(values)) / total.where(total != 0, 1.0)
-        return out.flatten(0, 1).to(q.dtype), (largest + total.log()).flatten() / math.log(2)
+        return out.flatten(0, 1), (largest + total.log()).flatten() / math.log(2)
 
 
 class Builtin:

@@ -15,6 +15,9 @@ def variables(p: AttentionParameters) -> dict[str, Any]:
     return found | {
         "paged": p.paged,
         "group": p.group,
+        "width": p.width,
+        "query_heads": "2 * HEADS" if p.output_gate else "HEADS",
+        "query_stride": ", 2 * HEAD_DIM" * p.output_gate,
         "padded_group": max(next_power_of_two(p.group), 16),
         "tensors": list(tensors),
         "launcher_parameters": [*p.signature.arguments, "out", "lse", "contiguous=False"],

@@ -1,14 +1,15 @@
 """The rotary embedding in torch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from kgen.families.rope.parameters import RopeParameters
 from kgen.kit import far_rows
+from kgen.kit.buckets import Size
 from kgen.kit.derived import SignatureHarness
-from kgen.kit.harness import Implementation, Promise, Reach
-from kgen.kit.tensors import Tensors, widen
+from kgen.kit.harness import Case, Implementation, Promise, Reach
+from kgen.kit.tensors import Shape, Tensors, contiguous, widen
 
 
 def normalized(p: RopeParameters, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -29,6 +30,11 @@ def rotated(
     return torch.cat([turned, x[..., p.rotary_dim :]], -1)
 
 
+def _between_gates(shape: Shape) -> tuple[Shape, int]:
+    """The first half of heads that are twice as long."""
+    return contiguous((*shape[:-1], 2 * shape[-1]))
+
+
 class RopeHarness(SignatureHarness):
     bench_sizes = (1, 64, 2048, 16_384)
     gradient_size = 67
@@ -45,6 +51,10 @@ class RopeHarness(SignatureHarness):
         if weights:
             heads = [normalized(p, x, weight) for x, weight in zip(heads, weights, strict=True)]
         return tuple(rotated(p, x, cos, sin).to(q.dtype) for x in heads)
+
+    def own_cases(self, limits: Sequence[Size]) -> Iterator[Case]:
+        gated = self.recipe(self.layout_size).but(layouts={"q": _between_gates})
+        yield self.case("a gate after each query", gated)
 
     def own_promises(self) -> Iterator[Promise]:
         yield Promise("past 2^31 elements", self._many_rows, Reach.THOROUGH)

@@ -113,6 +113,8 @@ class RopeParameters:
             "norm_formula": f"x = x * rsqrt(mean(x^2) + eps) * {weight}",
             "norm_scope": "each head" if self.qk_norm == "head" else "all heads",
             "turn_arguments": ", cos_ptr, sin_ptr" * self.rotates,
+            "head_pointers": ["cos_ptr", "sin_ptr"] * self.rotates
+            + ["weight_ptr"] * self.normalizes,
             "q_weight": ", q_norm_weight_ptr" * self.normalizes,
             "k_weight": ", k_norm_weight_ptr" * self.normalizes,
             "weight_parameter": ", weight_ptr" * self.normalizes,
