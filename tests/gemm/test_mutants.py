@@ -3,6 +3,7 @@ from mutation import Mutant, assert_caught, assert_passes_on_every_seed
 
 PLAIN = {"family": "gemm", "n": 72, "k": 200, "bias": True, "targets": []}
 SPLIT = PLAIN | {"k": 520, "tile": {"split_k": 2}}
+FOUR_PARTS = PLAIN | {"parts": 4}
 FULL_SIZE = {"family": "gemm", "n": 4096, "k": 4096}
 STORE = "column, N), acc, mask)"
 BIAS = "    acc += tl.load(bias_ptr"
@@ -42,6 +43,9 @@ MUTANTS = {
         FULL_SIZE,
         {"tensors = (A, ": "tensors = (2 * A if 16 < rows <= 32 else A, "},
         "17 rows",
+    ),
+    "the third weight for the fourth": Mutant(
+        FOUR_PARTS, {"b2_ptr, b3_ptr), b_strides": "b2_ptr, b2_ptr), b_strides"}, "in parts of"
     ),
     "a modified input": Mutant(
         PLAIN,

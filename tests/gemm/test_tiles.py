@@ -32,6 +32,18 @@ def test_llama_ships_tuned(n, k, dtype):
     assert {(c.origin, c.stale) for c in choices(n=n, k=k, dtype=dtype)} == {("tuned", False)}
 
 
+@pytest.mark.parametrize(
+    ("parts", "k"), [((8192, 4096, 32, 32), 4096), ((10240, 6144, 48, 48), 5120)]
+)
+def test_narrow_parts_start_no_further_wave(parts, k, load_kernel):
+    entry = {"n": sum(parts), "k": k, "parts": 4}
+    count = load_kernel("gemm", **entry)._count_tiles
+    for choice in choices(**entry):
+        if not choice.tile.persistent:
+            whole, cut = (count(choice.tile, choice.limit, each) for each in ((sum(parts),), parts))
+            assert -(-cut // H100.multiprocessors) == -(-whole // H100.multiprocessors), choice
+
+
 def test_a_bias_shares_the_tuning_and_a_gate_has_its_own():
     plain = choices(n=28672, k=4096)
     assert choices(n=28672, k=4096, bias=True, epilogue="gelu") == plain

@@ -15,6 +15,7 @@ VARIANTS = {
         "k": 264,
         "bias": True,
         "epilogue": "add",
+        "parts": 4,
         "tile": {"block_m": 64, "block_n": 96, "split_k": 2, **ONE_TILE},
     },
     "extra rows": {
@@ -68,6 +69,18 @@ def test_variant_verifies(entry, write_kernel, assert_verifies, device):
         assert_verifies(kernel, only=case)
 
 
+@pytest.mark.kernels
+def test_narrow_parts_verify_in_split_tiles(write_kernel, assert_verifies):
+    kernel = write_kernel("gemm", **VARIANTS["extra columns"] | {"bias": False})
+    assert_verifies(kernel, only="1541 rows and 4 weights, two of 4 rows")
+
+
+@pytest.mark.slow
+def test_a_delta_nets_projections_verify(write_kernel, assert_verifies):
+    entry = {"n": 168, "k": 64, "prologue": "rmsnorm", "early_loads": True, "parts": 4}
+    assert_verifies(write_kernel("gemm", **entry))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])
 def test_batch_invariant_verifies(dtype, write_kernel, assert_verifies):
@@ -90,6 +103,9 @@ def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
     combinations = product(shapes, EPILOGUES, (False, True), options)
     for number, ((n, k), epilogue, bias, extra) in enumerate(combinations):
         write_kernel("gemm", n=n, k=k, epilogue=epilogue, bias=bias, name=f"k{number}", **extra)
+    for number, ((n, k), extra) in enumerate(product(shapes, options)):
+        entry = {"n": n, "k": k, "epilogue": "add", "bias": True, "parts": 4, **extra}
+        write_kernel("gemm", name=f"four{number}", **entry)
     assert_passes_ruff(tmp_path)
 
 
@@ -98,6 +114,7 @@ def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
     [
         ("gemm --n 8 --k 8 --weight-offset 1", "prologue"),
         ("gemm --n 8 --k 8 --early-loads --batch-invariant", "early_loads"),
+        ("gemm --n 8 --k 8 --epilogue silu_mul --parts 4", "parts"),
     ],
 )
 def test_parameters_that_contradict_each_other_are_refused(options, word, kgen):

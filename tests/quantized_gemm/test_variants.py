@@ -17,8 +17,8 @@ from kgen.specs import spec
 VARIANTS = {
     "GPTQ": (
         {"n": 72, "k": 416, "weights": "int4", "zero_points": True, "act_order": True}
-        | {"bias": True, "prologue": "rmsnorm", "early_loads": True, "dtype": "bf16"},
-        ["1 rows and 3 weights", "16 rows and 3 weights"],
+        | {"bias": True, "prologue": "rmsnorm", "early_loads": True, "dtype": "bf16", "parts": 4},
+        [f"{rows} rows and 4 weights, two of 4 rows" for rows in (1, 16)],
     ),
     "gated int8": (
         {"n": 80, "k": 96, "weights": "int8", "group_size": 32, "epilogue": "silu_mul"},
@@ -131,6 +131,8 @@ def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
     ):
         entry = form | extra | {"n": n, "k": k, "epilogue": epilogue}
         write_kernel("quantized_gemm", name=f"k{number}", **entry)
+        if epilogue == "add":
+            write_kernel("quantized_gemm", name=f"four{number}", parts=4, **entry)
         if "fp8_activations" in entry and "prologue" not in entry:
             write_kernel("quantized_gemm", name=f"in{number}", fp8_input=True, **entry)
         if "fp8_activations" in entry and epilogue == "silu_mul":

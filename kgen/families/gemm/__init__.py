@@ -34,7 +34,7 @@ class Gemm(Family[GemmParameters]):
         return [GemmStage(parameters), *gemv, *backward.stages(parameters)]
 
     def early_pointers(self, parameters: GemmParameters) -> Sequence[str]:
-        return ("b0_ptr", "b1_ptr", "b2_ptr") if parameters.early_loads else ()
+        return [f"b{index}_ptr" for index in range(parameters.most_parts) if parameters.early_loads]
 
     def signatures(self, parameters: GemmParameters) -> Sequence[Signature]:
         return [parameters.signature]

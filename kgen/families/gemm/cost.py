@@ -58,6 +58,7 @@ class CostModel:
     def __init__(self, parameters: GemmParameters, multiprocessors: int) -> None:
         p = parameters
         self._columns, self._k, self._sms = p.columns, p.k, multiprocessors
+        self._across = p.tiles_across
         self._streaming_us = p.n * p.k * p.dtype.itemsize / _MEMORY_BYTES_PER_US
         self._short_run = _SHORT_READ_BYTES / p.dtype.itemsize
         self._partial_row_us = 4 * p.n / _PARTIAL_BYTES_PER_US
@@ -69,7 +70,7 @@ class CostModel:
 
     def time_us(self, layout: Layout, split_k: int) -> float:
         tile, sms, product = layout.tile, self._sms, 1.0
-        across, steps = math.ceil(self._columns / tile.block_n), math.ceil(self._k / tile.block_k)
+        across, steps = self._across(tile.block_n), math.ceil(self._k / tile.block_k)
         for rows, down, step_us in layout.batches:
             tiles = down * across
             splits = split_k if tiles * split_k <= sms else sms // tiles or 1

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import triton
 
@@ -65,6 +66,21 @@ class ProductHarness(SignatureHarness):
         for case in super().cases(limits):
             yield replace(case, reach=Reach.GPU) if is_huge and case.name == "normal" else case
 
+    def several_weights(self, rows: int, **options: Any) -> Iterator[Case]:
+        """Like a gate and up, like q, k and v, and with four parts like a delta net's inputs."""
+        recipe = self.recipe(rows)
+        n = recipe.signature.tensors["B"].shape(recipe.lengths)[0]
+        usual = (n // 2,) * 2 if self.parameters.gated else (n - 2 * (n // 6), n // 6, n // 6)
+        cuts: dict[str, tuple[int, ...]] = {f"{len(usual)} weights": usual}
+        if self.parameters.most_parts == 4:
+            second = max(n // 48 * 16, 1)
+            for narrow in (4, 48):  # stores are vectors only where all parts are aligned
+                parts = (n - second - 2 * narrow, second, narrow, narrow)
+                cuts[f"4 weights, two of {narrow} rows"] = parts
+        for name, cut in cuts.items():
+            if min(cut) > 0:
+                yield self.case(f"{rows} rows and {name}", recipe.but(parts=cut), **options)
+
 
 class GemmHarness(ProductHarness):
     parameters: GemmParameters
@@ -121,12 +137,8 @@ class GemmHarness(ProductHarness):
             yield replace(self.sample(rows), reach=Reach.GPU)
         # Each tile finds the weight that a block lies in, also those that split K.
         for rows in (*limits, 1541, 4400):
-            recipe, reach = self.recipe(rows), Reach.GPU if rows > 1541 else Reach.ANYWHERE
-            n = recipe.signature.tensors["B"].shape(recipe.lengths)[0]
-            parts = (n // 2,) * 2 if self.parameters.gated else (n - 2 * (n // 6), n // 6, n // 6)
-            if all(parts):
-                name, cut = f"{rows} rows and {len(parts)} weights", recipe.but(parts=parts)
-                yield self.case(name, cut, reach=reach, since=2, extra=rows in limits)
+            reach = Reach.GPU if rows > 1541 else Reach.ANYWHERE
+            yield from self.several_weights(rows, reach=reach, since=2, extra=rows in limits)
 
     def _rearranged_halves(self) -> Iterator[Case]:
         """One descriptor reaches both, wherever they lie."""

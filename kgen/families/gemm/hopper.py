@@ -116,7 +116,7 @@ class HopperTiles:
             yield self._filling(tile, self._target.shared_memory)
 
     def _programs(self, tile: Tile) -> int:
-        across = math.ceil(self._columns / tile.block_n)
+        across = self._parameters.tiles_across(tile.block_n)
         return math.ceil(self._rows / tile.block_m) * across * tile.split_k
 
 

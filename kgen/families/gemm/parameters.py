@@ -49,10 +49,13 @@ class Product:
     early_loads: bool = fields.flag(
         "Add a GEMV for the smallest batches, which reads B before the kernels ahead have ended."
     )
+    parts: int = fields.integer("The most weights that one launch takes.", 3, 4, 3, quiet=True)
 
     def __post_init__(self) -> None:
         if self.gated and self.n % 2:
             raise KgenError(f"n: epilogue = {self.epilogue} needs an even number, got {self.n}")
+        if self.gated and "parts" in fields.without_defaults(self):
+            raise KgenError(f"parts: is not for epilogue = {self.epilogue}, which takes two halves")
         for name in fields.without_defaults(self).keys() & {"eps", "weight_offset", "rounding"}:
             if not self.normalizes:
                 raise KgenError(f"{name}: needs prologue = rmsnorm")
@@ -89,8 +92,8 @@ class Product:
 
     @property
     def most_parts(self) -> int:
-        """Weights in one launch: a gate and its up projection, or those of q, k and v."""
-        return 2 if self.gated else 3
+        """Weights in one launch: a gate and its up projection, or such as those of q, k and v."""
+        return 2 if self.gated else self.parts
 
     @property
     def signature(self) -> Signature:
@@ -148,6 +151,11 @@ class GemmParameters(Product):
         keeps = ("product",) if self.activation else ()
         same_as = {"residual": "out"} if self.adds else {}
         return Gradients(of=names, saves=names, keeps=keeps, same_as=same_as)
+
+    def tiles_across(self, block_n: int) -> int:
+        """About. Of four parts two are narrow, and each of those is padded to a block."""
+        padding = 1 << block_n.bit_length() - 1 if self.parts == 4 else 0
+        return -(-(self.columns + padding) // block_n)
 
     @property
     def aligned(self) -> bool:

@@ -127,6 +127,7 @@ def _finishers(p: Product, uses: dict[str, bool]) -> dict[str, Any]:
     values = list(map(tuple_of, tensors.values()))
     return {
         "slots": p.most_parts,
+        "parts_in_words": {3: "three", 4: "four"}[p.parts],
         "outputs": outputs,
         "arguments": list(p.signature.arguments),
         "others": [

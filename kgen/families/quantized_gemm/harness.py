@@ -141,11 +141,7 @@ class QuantizedHarness(ProductHarness):
             every = self.recipe(2).but(values={"B": _every_fp8_value})
             yield self.case("every FP8 value", every)
         for rows in (1, *limits, 600):
-            recipe = self.recipe(rows)
-            n = recipe.signature.tensors["B"].shape(recipe.lengths)[0]
-            parts = (n // 2,) * 2 if p.gated else (n - 2 * (n // 6), n // 6, n // 6)
-            if all(parts):
-                yield self.case(f"{rows} rows and {len(parts)} weights", recipe.but(parts=parts))
+            yield from self.several_weights(rows)
         for rows in (1300, 2700):
             yield replace(self.sample(rows), reach=Reach.GPU)
 
