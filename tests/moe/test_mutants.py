@@ -6,6 +6,7 @@ from mutation import Mutant, assert_caught
 SIZES = {"hidden_size": 64, "intermediate_size": 32, "experts": 5, "top_k": 3}
 PLAIN = {"family": "moe", **SIZES, "targets": []}
 SHARED = PLAIN | {"shared_expert": True, "renormalize": True}
+MANY = SHARED | {"experts": 130}
 INT4 = PLAIN | {"weights": "int4", "group_size": 32, "zero_points": True}
 FP8 = PLAIN | {"weights": "fp8", "group_size": 32, "scale_rows": 32}
 ORDERED = INT4 | {"act_order": True}
@@ -18,6 +19,7 @@ MUTANTS = {
     "the shared expert's gate is an expert's": Mutant(
         SHARED, {"(EXPERTS + 1) + EXPERTS": "(EXPERTS + 1)"}, ERROR
     ),
+    "negative logits rank highest": Mutant(MANY, {"0, -bits,": "0, 2**16 - bits,"}, ERROR),
     "a short last tile has no program": Mutant(
         PLAIN, {"(busy + (rows - busy) // tile.block_m)": "(1 + rows // tile.block_m)"}, "differ"
     ),

@@ -24,6 +24,7 @@ VARIANTS = {
     "FP8 rows and groups": RAGGED | {"weights": "fp8", "group_size": 0, "down_group_size": 32},
     "ordered, down in rows": ORDERED | {"weights": "int8", "group_size": 32, "down_group_size": 0},
     "ordered, two group sizes": ORDERED | {"group_size": 64, "down_group_size": 32},
+    "many experts": RAGGED | {"experts": 130, "shared_expert": True, "renormalize": True},
     "wide": SMALL | {"hidden_size": 1088, "intermediate_size": 320, "weights": "int4"},
 }
 
@@ -50,6 +51,21 @@ def test_grouped_tokens_verify(name, write_kernel, assert_verifies):
 def test_a_gate_and_its_up_in_two_orders_verify(tokens, write_kernel, assert_verifies):
     kernel = write_kernel(**VARIANTS["ordered, two group sizes"])
     assert_verifies(kernel, only=f"{tokens} tokens, two orders")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_many_experts_are_routed_as_a_stable_sort_would(dtype, load_kernel, device):
+    module = load_kernel(**VARIANTS["many experts"], dtype=dtype)
+    logits = torch.randn(7, 131, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    logits[1], logits[2], logits[3, 1:] = logits[1].round(), logits[2] - 200, -torch.inf
+    logits[4], logits[4, 0] = 0.0, -0.0
+    bits = logits.view(torch.int16)
+    bits[5, 9], bits[6] = -1, -1  # the NaN that ranks lowest
+    experts, scores = module._route(logits, len(logits), "portable")
+    best = logits[:5, :-1].float().sort(descending=True, stable=True)
+    assert experts[:5].tolist() == best.indices[:, :3].tolist()
+    torch.testing.assert_close(scores[:5], best.values[:, :3].softmax(-1))
+    assert scores[5:].isnan().all() and experts[6].tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize("tokens", [1, 7])

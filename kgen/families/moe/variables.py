@@ -7,6 +7,8 @@ from kgen.kit.dtypes import torch_name
 from kgen.kit.family import next_power_of_two
 from kgen.kit.formatting import suffixed, tuple_of
 
+_MOST_UNPACKED_EXPERTS = 128  # with more, routing four tokens at once spreads each over warps
+
 
 def variables(p: MoeParameters) -> dict[str, Any]:
     tensors = {name: [name, *(f"{name}_{each}" for each in p.factors)] for name in PROJECTIONS}
@@ -22,6 +24,8 @@ def variables(p: MoeParameters) -> dict[str, Any]:
         "gemv_tokens": p.gemv_tokens,
         "vector": p.vector,
         "padded_experts": next_power_of_two(p.experts),
+        # Only beside a logit of 16 bits does an expert's number fit into a key.
+        "packs_keys": p.experts > _MOST_UNPACKED_EXPERTS and p.dtype.itemsize == 2,
         "padded_top_k": next_power_of_two(p.top_k),
         "combined_columns": min(next_power_of_two(p.hidden_size), 1024),
         "pointers": pointers,
