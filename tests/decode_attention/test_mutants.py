@@ -29,11 +29,11 @@ MUTANTS = {
     "an empty row is NaN": Mutant(
         FUSED, {"acc /= tl.where(total == 0, 1.0, total)": "acc /= total"}, DIFFER
     ),
-    "a query for a gate": Mutant(GATED, {"HEADS - 1) + 1) *": "HEADS - 1)) *"}, ERROR),
+    "a query for a gate": Mutant(GATED, {"(2 * head + 1) *": "2 * head *"}, ERROR),
     "a gate for a query": Mutant(GATED, {"sin_ptr, 2 * HEAD_DIM)": "sin_ptr)"}, ERROR),
-    "only splits are gated": Mutant(
-        GATED, {"    out *= tl.sigmoid": "    if splits > 1:\n        out *= tl.sigmoid"}, ERROR
-    ),
+    "only splits are gated": Mutant(GATED, {"if splits == 1:": "if splits == 0:"}, ERROR),
+    "splits are gated twice": Mutant(GATED, {"if splits == 1:": "if splits >= 1:"}, ERROR),
+    "one row's gates for all": Mutant(GATED, {" + head // HEADS * WIDTH": ""}, ERROR),
     "a page past the cache": Mutant(PAGED, {" & (page < row.pages)": ""}, "out-of-bounds"),
     "a natural logarithm": Mutant(
         PAGED, {"head, running_max + tl.log2(total)": "head, running_max + tl.log(total)"}, ERROR

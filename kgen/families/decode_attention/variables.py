@@ -17,6 +17,7 @@ def variables(p: AttentionParameters) -> dict[str, Any]:
         "group": p.group,
         "width": p.width,
         "query_heads": "2 * HEADS" if p.output_gate else "HEADS",
+        "gates_parameter": ", qkv_ptr" * p.output_gate,
         "query_stride": ", 2 * HEAD_DIM" * p.output_gate,
         "padded_group": max(next_power_of_two(p.group), 16),
         "tensors": list(tensors),
