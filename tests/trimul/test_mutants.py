@@ -14,6 +14,7 @@ MUTANTS = {
     "sums that overflow": Mutant(
         FORM, {"tl.sqrt(tl.maximum(squares, 1e-30)) / LARGEST": "squares * 0 + 1"}, "sums past"
     ),
+    "small projections that are not scaled up": Mutant(FORM, {"1e-30": "1.0"}, "unequal"),
     "scaled sums beside an unscaled eps": Mutant(FORM, {"channel)) * n": "channel))"}, "error"),
     "a dropped load mask": Mutant(
         FORM, {"(source, inside, other=0.0)": "(source)"}, "out-of-bounds"

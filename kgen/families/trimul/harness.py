@@ -109,9 +109,9 @@ class TriMulHarness(TriangleHarness):
         return TriMulProperties(self.parameters, self).all()
 
     def _extreme_weights(self) -> dict[str, dict[str, Values]]:
-        def projections(spread: Values) -> dict[str, Values]:
-            sides, parts = ("left_proj", "right_proj"), ("weight", "bias")
-            return {f"{side}.{part}": spread for side in sides for part in parts}
+        def projections(left: Values, right: Values | None = None) -> dict[str, Values]:
+            sides, parts = {"left_proj": left, "right_proj": right or left}, ("weight", "bias")
+            return {f"{side}.{part}": sides[side] for side in sides for part in parts}
 
         # Of one sign, on an offset z, so that the terms of each sum add up and do not cancel.
         size = 1000 / self.parameters.dim
@@ -119,6 +119,7 @@ class TriMulHarness(TriangleHarness):
         return {
             "sums past float16's range": large,
             "tiny sums": projections(kinds.normal(scale=1e-3)),
+            "unequal projections": projections(kinds.normal(scale=1e-10), kinds.normal(scale=1e10)),
             "zero projections": projections(kinds.constant(0.0)),
         }
 

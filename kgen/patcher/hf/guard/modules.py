@@ -44,7 +44,7 @@ class Watch:
             values = tuple((name, setting(part, name)) for name in names)
             shapes = tuple((n, getattr(p, "shape", None)) for n, p in part._parameters.items())
             self._modules.append((self._paths.place(path), kind, others, values, shapes))
-        self._methods = tuple((kind, *each) for kind in methods for each in methods[kind])
+        self._methods = [(kind, name, found) for kind in methods for name, found in methods[kind]]
         if reason := self.change(module):
             raise UnsupportedError(reason)
 
