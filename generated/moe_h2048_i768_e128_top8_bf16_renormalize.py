@@ -18,7 +18,7 @@
 # group_size = 128
 # scale_rows = 1
 # zero_points = false
-# checksum = "eeef7f7afc439f57"
+# checksum = "dba7523f2b82414b"
 # ///
 """A mixture of 128 experts, of which each token takes 8.
 
@@ -315,6 +315,12 @@ def _down_vectors(weights, experts_ptr, token, column, first, COUNT: tl.constexp
 
 
 @triton.jit
+def _down_sums(vectors, pair, vector, inner_ptr, scores_ptr):
+    inputs = _load_inputs(inner_ptr + pair[:, :, None] * INTERMEDIATE, vector, INTERMEDIATE)
+    return tl.load(scores_ptr + pair) * _vector_sums(vectors, inputs)
+
+
+@triton.jit
 def gemv_down_kernel(
     inner_ptr,
     settled_ptr,
@@ -335,12 +341,11 @@ def gemv_down_kernel(
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
 
-    sums = tl.zeros((BLOCK_N, COUNT), tl.float32)
-    for first in tl.static_range(0, TOP_K * ((INTERMEDIATE + VECTOR - 1) // VECTOR), COUNT):
-        if first > 0:
-            vectors, pair, vector = _down_vectors(weights, settled_ptr, token, column, first, COUNT)
-        inputs = _load_inputs(inner_ptr + pair[:, :, None] * INTERMEDIATE, vector, INTERMEDIATE)
-        sums += tl.load(scores_ptr + pair) * _vector_sums(vectors, inputs)
+    sums = _down_sums(vectors, pair, vector, inner_ptr, scores_ptr)
+    # Unrolled, Triton 3.9 would load all steps at once, and only half the programs would fit.
+    for first in range(COUNT, TOP_K * ((INTERMEDIATE + VECTOR - 1) // VECTOR), COUNT):
+        vectors, pair, vector = _down_vectors(weights, settled_ptr, token, column, first, COUNT)
+        sums += _down_sums(vectors, pair, vector, inner_ptr, scores_ptr)
     y, token = tl.sum(sums, axis=1), tl.full((BLOCK_N,), token, tl.int32)
     _finish(y, y_ptr, residual_ptr, token, column, column < HIDDEN)
 

@@ -10,6 +10,7 @@ from generating import assert_generates_alike, step_count
 from support import ROOT, assert_passes_ruff, assert_refused, edit
 
 import kgen as library
+from kgen.workspace import project
 
 PAGE = (ROOT / "docs/own-architectures.md").read_text()
 pytestmark = pytest.mark.usefixtures("no_gradients")
@@ -71,14 +72,13 @@ def test_a_wrong_description_is_named_and_not_used(tiny_model, kgen, ids):
     assert message in str(patch)
 
 
-def test_a_part_with_a_kernel_of_its_own(relu2, tiny_model, kgen, vendored, ids):
+def test_a_part_with_a_kernel_of_its_own(relu2, tiny_model, kgen, vendored, ids, assert_verifies):
     model = tiny_model("arcee", num_hidden_layers=1)
     write_from_the_page("arcee")
     assert_takes_the_loop(model, library.patch, ids)
     render_for(model, kgen)
     assert assert_takes_the_loop(model, vendored().patch, ids).calls["relu2_w160_fp32"] == 2
-    verified = kgen("verify", "relu2_w160_fp32")
-    assert verified.exit_code == 0, verified.output
+    assert_verifies(*project.select_on_disk(Path("kgen.toml"), ["relu2_w160_fp32"]))
 
 
 def test_a_kernel_for_any_module(relu2, tiny_model, kgen, vendored, ids):
