@@ -53,10 +53,10 @@ class GatedDeltaNet(Family[DeltaNetParameters]):
             "levels": p.chunk.bit_length() - 1,
             "is_float32": is_float32,
             "precision": ', input_precision="ieee"' * is_float32,
-            "solve_dtype": "float32" if is_float32 else "float16",
-            "vector_dtypes": [f"torch.{dtype}" for dtype in p.vector_dtypes],
+            "narrowed": ".to(tl.float32)" * is_float32,
             "step_tensors": [*p.step.tensors, "y"],
             "prefill_tensors": [*p.prefill.tensors, "y"],
+            "any_prefetch": any(tile.prefetch for tile in tiles["prepare"]),
             "any_split": any(tile.block_v < p.value_dim for tile in tiles["scan"]),
         }
 

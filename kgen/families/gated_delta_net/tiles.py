@@ -28,6 +28,7 @@ class PrepareTile:
     span: int = fields.power_of_two("Neighbouring tokens that one thread convolves.", 1, 16)
     num_warps: int = num_warps_field()
     maxnreg: int = fields.integer("Registers for each thread; 0 for no limit.", 0, 255)
+    prefetch: bool = fields.flag("Bring a program's later heads into L2 at its start.")
 
 
 @dataclass(frozen=True)
@@ -68,15 +69,16 @@ class PrepareStage(Stage[PrepareTile]):
         self._span = max(p.chunk * max(p.key_dim, p.value_dim) * p.dtype.itemsize // 2048, 1)
 
     def heuristic(self, target: Target, bucket: Bucket) -> PrepareTile:
-        return PrepareTile(self._span, 4, 0)
+        return PrepareTile(self._span, 4, 0, target.tma)
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[PrepareTile]:
-        for span, registers in product({self._span, max(self._span // 2, 1)}, (0, 128, 168)):
-            yield PrepareTile(span, 4, registers)
+        spans = dict.fromkeys((self._span, max(self._span // 2, 1)))
+        for span, registers, prefetch in product(spans, (0, 168), (False, True)):
+            yield PrepareTile(span, 4, registers, prefetch)
 
     def misfit(self, tile: PrepareTile, target: Target) -> str | None:
-        if tile.maxnreg and target.warp_size != 32:
-            return "maxnreg needs an NVIDIA GPU"
+        if (tile.maxnreg or tile.prefetch) and target.warp_size != 32:
+            return "maxnreg and prefetch need an NVIDIA GPU"
         return super().misfit(tile, target)
 
 
@@ -85,7 +87,7 @@ class ScanStage(Stage[ScanTile]):
 
     name = "scan"
     tile_type = ScanTile
-    templates = (_COMMON, "gated_delta_net/scan.py.jinja")
+    templates = (_COMMON, "gated_delta_net/fragments.py.jinja", "gated_delta_net/scan.py.jinja")
 
     def __init__(self, parameters: DeltaNetParameters) -> None:
         self._parameters = parameters
