@@ -37,6 +37,7 @@ SIZES = {
     "quantized_gemm": (1, 16, 1024),
     "moe": (1, 16, 4096),
     "linear_cross_entropy": (512,),
+    "gated_delta_net": (1, (1, 8192), (16, 512)),
     "trimul": (384,),
     "triangle_attention": (384,),
 }

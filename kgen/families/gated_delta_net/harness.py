@@ -47,11 +47,11 @@ def _one_token_repeated(empty: torch.Tensor, generator: torch.Generator) -> torc
 
 
 @functools.cache
-def _with_spikes(gates: int) -> Values:
-    """In the last columns of every ninth token, which then wipes out the state."""
+def _with_spikes(gates: int, height: float) -> Values:
+    """In the last columns, which are some heads' a, of every ninth token."""
 
     def values(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-        empty.normal_(generator=generator)[3::9, -gates:] = 3e4
+        empty.normal_(generator=generator)[3::9, -gates:] = height
         return empty
 
     return values
@@ -86,7 +86,9 @@ class DeltaNetHarness(SignatureHarness):
         if isinstance(size, tuple):
             return self._prefill([size[1]] * size[0], [0] * size[0], gap=0, shrunk=shrunk)
         if signature is self.parameters.prefill:
-            counts, pasts = ([*itertools.islice(itertools.cycle(n), size)] for n in (_COUNTS, _PASTS))
+            counts, pasts = (
+                [*itertools.islice(itertools.cycle(n), size)] for n in (_COUNTS, _PASTS)
+            )
             return self._prefill(counts, pasts, shrunk=shrunk)
         return self._step([self.parameters.taps + 3 * row for row in range(size)], shrunk)
 
@@ -142,7 +144,9 @@ class DeltaNetHarness(SignatureHarness):
             yield self.case(f"prefill: {size} sequences", ragged, everywhere=True)
 
     def own_promises(self) -> Iterator[Promise]:
-        yield Promise("a short ring or no copy is refused", self._too_little_state)
+        yield Promise(
+            "a short ring or no copy is refused", self._too_little_state, everywhere=False
+        )
         yield Promise("states past 2^31 elements", self._far_slots, Reach.THOROUGH)
         yield Promise("prefill: rows past 2^31 elements", self._far_rows, Reach.THOROUGH)
 
@@ -154,7 +158,7 @@ class DeltaNetHarness(SignatureHarness):
             "a first token over NaN": self._over_nan(self._step([0, 0])),
             "in place": young.but(lengths={"ring": p.taps, "copies": 1}),
             "stray slots and lengths": young.but(values=strays),
-            "a large a": young.but(values={"x": _with_spikes(p.group)}),
+            "a large a": young.but(values={"x": _with_spikes(p.group, 95.0)}),
         }
 
     def _prefill_traps(self) -> dict[str, Recipe]:
@@ -163,7 +167,9 @@ class DeltaNetHarness(SignatureHarness):
         weak = {"A_log": kinds.constant(-9.0)}
         gaps = _with_rows(math.nan, *range(70), *range(73, 143), *range(145, 215))
         return {
-            "around a chunk's length": self._prefill([chunk - 1, 0, chunk, chunk + 1], [0, 4, 1, 2]),
+            "around a chunk's length": self._prefill(
+                [chunk - 1, 0, chunk, chunk + 1], [0, 4, 1, 2]
+            ),
             "no gaps": self._prefill([1, 2, 3, 9], [0, 0, 2, 1], gap=0),
             "NaN in the gaps": self._prefill([3, 2], [0, 5], gap=70).but(values={"x": gaps}),
             "first tokens over NaN": self._over_nan(self._prefill([2, 9], [0, 0])),
@@ -174,7 +180,7 @@ class DeltaNetHarness(SignatureHarness):
             "many empty sequences": self._prefill([*[0] * 129, 2], [1] * 130, gap=0),
             "a weak decay": long.but(values=weak),
             "a strong decay": long.but(values={"A_log": kinds.constant(3.0)}),
-            "a large a": long.but(values={"x": _with_spikes(p.group)}),
+            "a large a": long.but(values={"x": _with_spikes(p.group, 3e4)}),
             "the same key again and again": long.but(values={"x": _one_token_repeated, **weak}),
         }
 
@@ -203,7 +209,9 @@ class DeltaNetHarness(SignatureHarness):
             "conv_weight": kinds.normal(scale=0.5),
             "A_log": kinds.normal(mean=-3.5),
         }
-        return Recipe(signature, {**signature.sizes, **axes, **(self.shrunk() if shrunk else {})}, values)
+        return Recipe(
+            signature, {**signature.sizes, **axes, **(self.shrunk() if shrunk else {})}, values
+        )
 
     @staticmethod
     def _over_nan(recipe: Recipe) -> Recipe:

@@ -21,7 +21,9 @@ class Batched:
         channels, z, b, a = layer.projections(x)
         conv_state[slots, (lengths - 1) % ring] = channels
         tokens = lengths[:, None] + torch.arange(-self._parameters.taps, 0, device=x.device)
-        q, k, v = (t.transpose(1, 2) for t in layer.heads(conv_state[slots[:, None], tokens % ring]))
+        q, k, v = (
+            t.transpose(1, 2) for t in layer.heads(conv_state[slots[:, None], tokens % ring])
+        )
         new = state[slots, (lengths - 1) % copies] * layer.log_decay(a).exp()[..., None, None]
         new += k.mT * (b.float().sigmoid()[..., None, None] * (v - k @ new))
         state[slots, lengths % copies] = new

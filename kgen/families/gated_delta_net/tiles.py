@@ -64,22 +64,23 @@ class PrepareStage(Stage[PrepareTile]):
     buckets = (Bucket(None, ((1, 4096),)),)
 
     def __init__(self, parameters: DeltaNetParameters) -> None:
-        p = parameters
+        p, self._is_16_bit = parameters, parameters.dtype.itemsize == 2
         # With this span, each of 128 threads loads 16 bytes at a time.
         self._span = max(p.chunk * max(p.key_dim, p.value_dim) * p.dtype.itemsize // 2048, 1)
 
     def heuristic(self, target: Target, bucket: Bucket) -> PrepareTile:
-        return PrepareTile(self._span, 4, 0, target.tma)
+        """With 168 registers, three programs fit on a multiprocessor."""
+        return PrepareTile(self._span, 4, 168 * (target.tma and self._is_16_bit), target.tma)
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[PrepareTile]:
         spans = dict.fromkeys((self._span, max(self._span // 2, 1)))
         for span, registers, prefetch in product(spans, (0, 168), (False, True)):
             yield PrepareTile(span, 4, registers, prefetch)
 
-    def misfit(self, tile: PrepareTile, target: Target) -> str | None:
+    def why_invalid(self, tile: PrepareTile, target: Target) -> str | None:
         if (tile.maxnreg or tile.prefetch) and target.warp_size != 32:
             return "maxnreg and prefetch need an NVIDIA GPU"
-        return super().misfit(tile, target)
+        return super().why_invalid(tile, target)
 
 
 class ScanStage(Stage[ScanTile]):
@@ -98,26 +99,30 @@ class ScanStage(Stage[ScanTile]):
         p = self._parameters
         if p.dtype.itemsize == 4:
             return ScanTile(min(p.value_dim, 32), 4, 1)
-        whole = ScanTile(p.value_dim, max(p.value_dim // 16, 4), 2)
-        if bucket.limit is None and p.value_dim > 64 and not self.misfit(whole, target):
+        whole = ScanTile(p.value_dim, max(p.value_dim // 16, 4), 3)
+        if bucket.limit is None and p.value_dim > 64 and not self.why_invalid(whole, target):
             return whole
         tile = ScanTile(min(p.value_dim, 64), 4, 3)
-        while tile.num_stages > 1 and self.misfit(tile, target):
+        while tile.num_stages > 1 and self.why_invalid(tile, target):
             tile = replace(tile, num_stages=tile.num_stages - 1)
         return tile
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[ScanTile]:
-        for block_v, stages in product((16, 32, 64, 128), (1, 2, 3)):
+        for block_v, stages in product((16, 32, 64, 128), (1, 2, 3, 4)):
             if self._parameters.value_dim <= 4 * block_v:
                 yield ScanTile(block_v, max(block_v // 16, 4), stages)
 
-    def misfit(self, tile: ScanTile, target: Target) -> str | None:
+    def why_invalid(self, tile: ScanTile, target: Target) -> str | None:
         p = self._parameters
         if tile.block_v > p.value_dim:
             return f"block_v is at most value_dim, {p.value_dim}"
-        gate = tile.block_v if tile.block_v == p.value_dim else 0
-        loaded = 2 * p.key_dim + 2 * p.chunk + tile.block_v + gate
-        needed = (tile.num_stages * loaded + tile.block_v) * p.chunk * p.dtype.itemsize
+        # Operands of the tensor cores take one more buffer than values and gates do.
+        operands, values = (
+            2 * (p.key_dim + p.chunk),
+            tile.block_v * (1 + (tile.block_v == p.value_dim)),
+        )
+        columns = tile.num_stages * (operands + values) - values
+        needed = columns * p.chunk * p.dtype.itemsize + 4096
         if needed > target.shared_memory:
             return f"it needs {needed:,} B of shared memory, of {target.shared_memory:,}"
-        return super().misfit(tile, target)
+        return super().why_invalid(tile, target)
