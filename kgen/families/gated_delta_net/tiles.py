@@ -98,11 +98,12 @@ class ScanStage(Stage[ScanTile]):
     def heuristic(self, target: Target, bucket: Bucket) -> ScanTile:
         p = self._parameters
         if p.dtype.itemsize == 4:
-            return ScanTile(min(p.value_dim, 32), 4, 1)
+            return ScanTile(min(p.value_dim, 2048 // p.key_dim, 32), 4 if p.key_dim < 64 else 8, 1)
         whole = ScanTile(p.value_dim, max(p.value_dim // 16, 4), 3)
-        if bucket.limit is None and p.value_dim > 64 and not self.why_invalid(whole, target):
+        if bucket.limit is None and target.tma and not self.why_invalid(whole, target):
             return whole
-        tile = ScanTile(min(p.value_dim, 64), 4, 3)
+        # Hopper's products take 64 rows. Elsewhere that many would spill.
+        tile = ScanTile(min(p.value_dim, 64 if target.tma else 32), 4, 3)
         while tile.num_stages > 1 and self.why_invalid(tile, target):
             tile = replace(tile, num_stages=tile.num_stages - 1)
         return tile
