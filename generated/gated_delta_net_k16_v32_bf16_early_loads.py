@@ -16,7 +16,7 @@
 # dtype = "bfloat16"
 # layout = "split"
 # early_loads = true
-# checksum = "dd80c238fd8cedc3"
+# checksum = "38bbe7c40f817bba"
 # ///
 """A gated delta net between its projections, with 32 value heads on 16 key heads.
 
@@ -241,12 +241,12 @@ def step_kernel(
     if PDL:
         tl.extra.cuda.gdc_wait()  # only x comes from the kernels before
 
+    # These come before any store, which a later load could not overtake.
     x_ptr += number.to(tl.int64) * x_stride
     columns = _columns(head)
     new_q, new_k = tl.load(x_ptr + columns.q + key), tl.load(x_ptr + columns.k + key)
     new_v, z = tl.load(x_ptr + columns.v + value), tl.load(x_ptr + columns.z + value)
     b, a = tl.load(x_ptr + columns.b), tl.load(x_ptr + columns.a)
-    tl.debug_barrier()  # or the compiler would start some of these only when others have arrived
 
     q, k = _unit(_activated(new_q, q_taps), SCALE), _unit(_activated(new_k, k_taps), 1.0)
     state *= tl.exp(-rate * _softplus(a.to(tl.float32) + bias))
