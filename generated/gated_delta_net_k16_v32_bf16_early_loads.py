@@ -16,7 +16,7 @@
 # dtype = "bfloat16"
 # layout = "split"
 # early_loads = true
-# checksum = "38bbe7c40f817bba"
+# checksum = "5a698e84d31ac40e"
 # ///
 """A gated delta net between its projections, with 32 value heads on 16 key heads.
 
@@ -383,11 +383,12 @@ def _solve(kk, qk, b, log_decay, exists, matrices_ptr, decays_ptr):
     total = tl.cumsum(log_decay)
     origin = total + LOG2_E * _softplus(-b)  # less the logarithm of sigmoid(b)
     tl.store(decays_ptr + token, tl.exp2(total), exists)
-    to_end = tl.min(total) - origin
+    to_end = tl.sum(tl.where(token == CHUNK - 1, total, 0.0)) - origin
 
     inverse = _inverse(tl.where(row > column, -_sigmoid(b)[:, None] * kk, 0.0))
     matrices_ptr += row * 2 * CHUNK + column
-    tl.store(matrices_ptr, inverse * tl.exp2(to_end)[None, :], exists[:, None])
+    updates = inverse * tl.exp2(to_end)[None, :]
+    tl.store(matrices_ptr, updates, exists[:, None])
     between = tl.minimum(total[:, None] - origin[None, :], 0.0)
     outputs = tl.dot(qk, inverse.to(tl.float16)) * tl.exp2(between)
     tl.store(matrices_ptr + CHUNK, outputs, exists[:, None])

@@ -57,6 +57,19 @@ VALID = {
         | {"query_scales": st.booleans(), "early_loads": st.booleans()},
         "normal",
     ),
+    "gated_delta_net": (
+        {
+            "key_heads": st.integers(1, 2),
+            "value_heads": st.sampled_from([2, 6]),
+            "key_dim": st.sampled_from([16, 32]),
+            "value_dim": st.sampled_from([16, 32, 64]),
+            "taps": st.integers(2, 8),
+            "dtype": DTYPES,
+            "layout": st.sampled_from(["split", "interleaved"]),
+            "early_loads": st.booleans(),
+        },
+        "offset mean",
+    ),
     "linear_cross_entropy": (
         {
             "hidden_size": st.integers(1, 100),

@@ -10,8 +10,8 @@ from kgen.verify import cases
 ENTRY = {"key_heads": 1, "value_heads": 2, "key_dim": 16, "value_dim": 16}
 SERIES = """    inverse, power = tl.where(row == column, 1.0, lower), lower
     for _ in tl.static_range(1, LEVELS):
-        power = tl.dot(power.to(tl.bfloat16), power.to(tl.bfloat16))
-        inverse = tl.dot(inverse.to(tl.bfloat16), power.to(tl.bfloat16), inverse)
+        power = tl.dot(power.to(tl.float16), power.to(tl.float16))
+        inverse = tl.dot(inverse.to(tl.float16), power.to(tl.float16), inverse)
     return inverse
 """
 MUTANTS = {

@@ -50,9 +50,9 @@ def test_the_benchmarks_peer_computes_the_same(size, write_kernel, device):
 
 def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
     sizes = [{"key_heads": 128, "value_heads": 256, "key_dim": 128}, {"value_dim": 16}]
-    gpus, dtypes = [{"targets": []}, {}], [{"dtype": "fp32"}, {}]
-    forms = [{"layout": "interleaved"}, {"early_loads": True}]
-    for number, tables in enumerate(product([SMALL], sizes, gpus, dtypes, forms)):
+    gpus = [{"targets": [], "layout": "interleaved"}, {"early_loads": True}]
+    dtypes = [{"dtype": "fp32"}, {"dtype": "fp16"}, {}]
+    for number, tables in enumerate(product([SMALL], sizes, gpus, dtypes)):
         entry = {key: value for table in tables for key, value in table.items()}
         write_kernel(name=f"k{number}", **entry)
     assert_passes_ruff(tmp_path)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from kgen.families.gated_delta_net import tiles
 from kgen.families.gated_delta_net.parameters import DeltaNetParameters
+from kgen.kit.dtypes import DType
 from kgen.kit.family import Family, Stage
 from kgen.kit.signature import Signature
 
@@ -52,6 +53,7 @@ class GatedDeltaNet(Family[DeltaNetParameters]):
             "chunk": p.chunk,
             "levels": p.chunk.bit_length() - 1,
             "is_float32": is_float32,
+            "is_float16": p.dtype is DType.FLOAT16,
             "precision": ', input_precision="ieee"' * is_float32,
             "narrowed": ".to(tl.float32)" * is_float32,
             "step_tensors": [*p.step.tensors, "y"],

@@ -116,9 +116,9 @@ class DeltaNetHarness(SignatureHarness):
         }
 
     def tolerance(self, recipe: Recipe) -> Tolerance:
-        """A chunk rounds its two matrices as well as all that the recurrence rounds."""
+        """A prefill also rounds within its triangular inverse."""
         usual = Tolerance(noise=16 * 2.0**-23)
-        return replace(usual, rms=2.0, max=4.0) if recipe.signature.name == "prefill" else usual
+        return replace(usual, rms=1.5) if recipe.signature.name == "prefill" else usual
 
     def case(self, name: str, recipe: Recipe, **options: Any) -> Case:
         """No two sequences share a slot. A NaN reaches back to the start of its chunk."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from kgen.families.gated_delta_net import rules
 from kgen.families.gated_delta_net.parameters import DeltaNetParameters
 from kgen.kit.tensors import widen
 
@@ -37,49 +38,45 @@ class Layer:
             parts = [each.flatten(-2) for each in (*qkvz.split(widths[:4], -1), *ba.chunk(2, -1))]
         return [torch.cat(parts[:3], -1), *parts[3:]]
 
-    def heads(self, window: torch.Tensor) -> list[torch.Tensor]:
-        """Each value head's q, k and v, from channels that start `taps - 1` tokens earlier."""
+    def tokens(self, window: torch.Tensor, b: torch.Tensor, a: torch.Tensor) -> rules.Tokens:
+        """For each value head, from channels that start `taps - 1` tokens earlier."""
         p, keys = self._parameters, self._key_heads * self._parameters.key_dim
         mixed = F.silu((widen(window).unfold(-2, p.taps, 1) * self._weights.conv_weight).sum(-1))
         qk = mixed[..., : 2 * keys].unflatten(-1, (-1, p.key_dim))
         qk = qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
         q, k = qk.repeat_interleave(p.group, -2).chunk(2, -2)
-        return [q * p.key_dim**-0.5, k, mixed[..., 2 * keys :].unflatten(-1, (-1, p.value_dim))]
-
-    def log_decay(self, a: torch.Tensor) -> torch.Tensor:
-        return -self._weights.A_log.exp() * F.softplus(widen(a) + self._weights.dt_bias, 1, 40)
+        v = mixed[..., 2 * keys :].unflatten(-1, (-1, p.value_dim))
+        softplus = F.softplus(widen(a) + self._weights.dt_bias, threshold=40)
+        gates = widen(b).sigmoid()[..., None], (-self._weights.A_log.exp() * softplus)[..., None]
+        return rules.Tokens(*(t.transpose(-2, -3) for t in (q * p.key_dim**-0.5, k, v, *gates)))
 
     def gated_norm(self, out: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
+        out = out.transpose(-2, -3)
         out = out * (out.square().mean(-1, keepdim=True) + self._parameters.eps).rsqrt()
         return ((out * self._weights.norm_weight).flatten(-2) * F.silu(widen(z))).to(z.dtype)
 
 
 class Reference:
-    """The definition. A prefill rounds the operands of its products, and a step rounds only y."""
+    """The definition. Of all that it computes, it rounds only y."""
 
-    def __init__(self, parameters: DeltaNetParameters, grid: float = 1.0) -> None:
+    def __init__(self, parameters: DeltaNetParameters, grid: float | None = None) -> None:
         self._parameters, self._grid = parameters, grid
 
     def rounded_otherwise(self) -> list["Reference"]:
-        return [Reference(self._parameters, grid) for grid in (0.61, 0.73, 0.87)]
+        """With prefills in chunks, whose products take operands of the file's dtype."""
+        return [Reference(self._parameters, grid) for grid in (0.61, 0.87, 1.0)]
 
     def run(self, x: torch.Tensor, *arguments: torch.Tensor) -> torch.Tensor:
         starts = torch.arange(len(x))
         spans = (starts, torch.ones_like(starts))
-        return self.prefill(x, *arguments[:4], *spans, *arguments[4:], rounds=False)
+        return Reference(self._parameters).prefill(x, *arguments[:4], *spans, *arguments[4:])
 
-    def prefill(
-        self,
-        x: torch.Tensor,
-        conv_state: torch.Tensor,
-        state: torch.Tensor,
-        *arguments: torch.Tensor,
-        rounds: bool = True,
-    ) -> torch.Tensor:
-        layer, taps = Layer(self._parameters, *arguments[4:]), self._parameters.taps
+    def prefill(self, x: torch.Tensor, *arguments: torch.Tensor) -> torch.Tensor:
+        conv_state, state, *indices = arguments[:6]
+        layer, taps = Layer(self._parameters, *arguments[6:]), self._parameters.taps
         ring, copies = conv_state.shape[1], state.shape[1]
         y = x.new_zeros(len(x), state.shape[2] * state.shape[4])
-        for slot, length, start, count in zip(*(i.tolist() for i in arguments[:4]), strict=True):
+        for slot, length, start, count in zip(*(i.tolist() for i in indices), strict=True):
             if not (0 <= slot < len(state) and 0 < count <= length):
                 continue
             past, rows = length - count, slice(start, start + count)
@@ -87,31 +84,18 @@ class Reference:
             old = conv_state[slot, [token % ring for token in range(past - taps + 1, past)]]
             old[: max(taps - 1 - past, 0)] = 0
             before = state[slot, past % copies] if past else torch.zeros_like(state[slot, 0])
-            inputs = [*layer.heads(torch.cat([old, channels])), widen(b).sigmoid()]
-            out, state[slot, length % copies] = self._delta_rule(
-                before, inputs, layer.log_decay(a).exp(), x.dtype if rounds else state.dtype
-            )
+            tokens = layer.tokens(torch.cat([old, channels]), b, a)
+            out, state[slot, length % copies] = self._rule(before, tokens, x.dtype)
             y[rows] = layer.gated_norm(out, z)
             for token in range(max(past, length - ring), length):
                 conv_state[slot, token % ring] = channels[token - past]
         return y
 
-    def _delta_rule(
-        self,
-        state: torch.Tensor,
-        inputs: list[torch.Tensor],
-        decays: torch.Tensor,
-        dtype: torch.dtype,
+    def _rule(
+        self, state: torch.Tensor, tokens: rules.Tokens, dtype: torch.dtype
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        def rounded(value: torch.Tensor) -> torch.Tensor:
-            if self._grid == 1:
-                return value.to(dtype).to(value.dtype)
-            return (value * self._grid).to(dtype).to(value.dtype) / self._grid
-
-        outs, vectors = [], (rounded(each)[:, :, None] for each in inputs[:3])
-        scalars = (each[:, :, None, None] for each in (inputs[3], decays))
-        for q, k, v, beta, decay in zip(*vectors, *scalars, strict=True):
-            state = state * decay
-            state = state + k.mT * rounded(beta * (v - k @ rounded(state)))
-            outs.append(q @ rounded(state))
-        return rounded(torch.stack(outs)[:, :, 0]), state
+        if (grid := self._grid) is None:
+            return rules.recurrent(state, tokens)
+        return rules.chunked(
+            state, tokens, self._parameters.chunk, lambda t: (t * grid).to(dtype).to(t.dtype) / grid
+        )
