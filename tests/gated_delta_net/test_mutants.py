@@ -8,7 +8,7 @@ from kgen.runtime import loader
 from kgen.verify import cases
 
 ENTRY = {"key_heads": 1, "value_heads": 2, "key_dim": 16, "value_dim": 16}
-SERIES = """    inverse, power = tl.where(row == column, 1.0, lower), lower
+SERIES = """    inverse, power = tl.where(row == column, 1.0, lower.to(tl.float32)), lower
     for _ in tl.static_range(1, LEVELS):
         power = tl.dot(power.to(tl.float16), power.to(tl.float16))
         inverse = tl.dot(inverse.to(tl.float16), power.to(tl.float16), inverse)

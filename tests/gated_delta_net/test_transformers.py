@@ -36,6 +36,7 @@ def make_module(layout, device):
     return module.to(device)
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize(("layout", "block_v"), [("split", 16), ("interleaved", 32)])
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 2e-5), (torch.bfloat16, 2e-2)])
 def test_gives_the_modules_output(layout, block_v, dtype, bound, load_kernel, device):

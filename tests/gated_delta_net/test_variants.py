@@ -24,7 +24,6 @@ SLOW_VARIANTS = {
 }
 
 
-@pytest.mark.kernels
 def test_keeps_its_contract(write_kernel, device):
     assert_keeps_its_contract(write_kernel(**SMALL, value_dim=16), device)
 

@@ -118,11 +118,8 @@ class ScanStage(Stage[ScanTile]):
         if tile.block_v > p.value_dim:
             return f"block_v is at most value_dim, {p.value_dim}"
         # Operands of the tensor cores take one more buffer than values and gates do.
-        operands, values = (
-            2 * (p.key_dim + p.chunk),
-            tile.block_v * (1 + (tile.block_v == p.value_dim)),
-        )
-        columns = tile.num_stages * (operands + values) - values
+        values = tile.block_v * (2 if tile.block_v == p.value_dim else 1)
+        columns = tile.num_stages * 2 * (p.key_dim + p.chunk) + (tile.num_stages - 1) * values
         needed = columns * p.chunk * p.dtype.itemsize + 4096
         if needed > target.shared_memory:
             return f"it needs {needed:,} B of shared memory, of {target.shared_memory:,}"
