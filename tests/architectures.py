@@ -7,13 +7,16 @@ from kgen.patcher.parts import table_of
 from kgen.runtime import features
 from kgen.runtime.sources import JustInTime
 
+_WITH_TEXT_MODELS = ("gemma3", "qwen3_5", "qwen3_5_moe")
 PARTS = {
-    "gemma3_text" if name == "gemma3" else name: list(file.PARTS.values())
+    name + "_text" * (name in _WITH_TEXT_MODELS): list(file.PARTS.values())
     for name, file in features.described(None).items()
 }
+HYBRID = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"]  # they have tests of their own
 CAUSAL = [
     name
     for name, parts in PARTS.items()
+    if name not in HYBRID
     if any(isinstance(part, Decoder) and part.is_text_only for part in parts)
 ]
 SPARSE = [name for name in CAUSAL if any(isinstance(part, Mixture) for part in PARTS[name])]

@@ -23,5 +23,5 @@ class Batch(NamedTuple):
     # By `Settings.positions`: values such as cos and sin, as `[sequences, positions, ...]`.
     tables: dict[Hashable, list[torch.Tensor]]
     past: Past | None = None  # None if the sequences begin here
-    last: torch.Tensor | None = None  # the token that gives each one's logits, if it has several
+    counts: torch.Tensor | None = None  # of each one's tokens before any padding, in a prefill
     is_padding: torch.Tensor | None = None  # for each of the final tokens, if some may follow it

@@ -66,6 +66,7 @@ class Decoder(Part):
         x = x if scaling.embedding == 1 else x * scaling.embedding
         for layer, module, state in zip(self.layers, backbone.layers, states, strict=True):
             x = layer.forward(launch, module, x, state, batch)
-        if batch.last is not None:
-            x = x.view(batch.sequences, batch.tokens, -1).index_select(1, batch.last).flatten(1)
+        if batch.counts is not None:
+            last = batch.counts[:1] - 1
+            x = x.view(batch.sequences, batch.tokens, -1).index_select(1, last).flatten(1)
         return scaling.apply(self.head(launch, model, x, backbone.norm.weight))

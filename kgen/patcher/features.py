@@ -33,6 +33,7 @@ FEATURES: dict[str, Callable[[Folder], bool]] = {
     "hf.modules.own": lambda f: "hf.modules.own" in f.modules,
     "hf.generation.generate": lambda f: "decoder" in f.modules,
     "hf.layers": lambda f: "layer" in f.modules,
+    "hf.delta_net.layers": lambda f: "hybrid" in f.modules,
     "hf.training.swaps": lambda f: "layer" in f.modules and f.has_any("backward"),
     "proteins": lambda f: f.has(*_PAIR_FAMILIES),
     "hf.modules.residual": lambda f: "layer" in f.modules and f.has("fused_add_rmsnorm"),

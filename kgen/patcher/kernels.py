@@ -92,9 +92,10 @@ class KernelSet:
 
 
 def launcher(found: Mapping[str, Found], count: Callable[[str], None]) -> Launch:
-    def launch(wanted: str, /, *arguments: Any, **keywords: Any) -> Any:
-        count(found[wanted].name)
-        return found[wanted].run(*arguments, **keywords)
+    def launch(wanted: str, /, *arguments: Any, entry_point: str = "", **keywords: Any) -> Any:
+        count((kernel := found[wanted]).name)
+        run = getattr(kernel.module, entry_point) if entry_point else kernel.run
+        return run(*arguments, **keywords)
 
     return launch
 

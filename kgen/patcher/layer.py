@@ -89,7 +89,7 @@ class Layer(Part):
 
     def probe(self, layer: Any) -> None:
         """How it joins its modules, whatever those compute."""
-        first, mixer = self.mixer_branch, _Recorder()
+        first, mixer = self.mixer_branch, _Recorder(self.returned)
         names = filter(None, (first.dropout, self.ffn_branch.dropout))
         dropouts = {name: probes.unseen(nn.Identity()) for name in names}
         twin = probes.small(layer, **dropouts, **{first.body: mixer})
@@ -98,10 +98,17 @@ class Layer(Part):
         given = {p.name: object() for p in passed if p.name != "use_cache"}
         for x, _ in probes.trials(twin):
             got = twin(x.clone(), **given)
-            if mixer.given != given:
+            if not self.is_passed_on(given, mixer.given):
                 raise probes.MismatchError("it gives its mixer other arguments")
-            y, _ = mixer(normalized(twin, first.before, x))
+            y = mixer.marker(normalized(twin, first.before, x))
             probes.require_close("its result", got, self.finish_unfused(twin, x, y))
+
+    def is_passed_on(self, given: dict[str, Any], received: dict[str, Any]) -> bool:
+        return received == given
+
+    def returned(self, y: Any) -> Any:
+        """What the mixer's module returns, if its result is `y`."""
+        return y, None
 
     def _alpha(self, layer: Any) -> float:
         return float(getattr(layer, self.multiplier)) if self.multiplier else 1.0
@@ -121,10 +128,14 @@ class Layer(Part):
         return launch(self._adds[name], y, x, _weight(layer, name)) if name else y
 
 
-class _Recorder(probes.Marker):
+class _Recorder(nn.Module):
+    def __init__(self, returned: Any) -> None:
+        super().__init__()
+        probes.unseen(self).marker, self._returned = probes.Marker(), returned
+
     def forward(self, hidden_states: torch.Tensor, **given: Any) -> Any:
         self.given = {n: v for n, v in given.items() if v is not None and n != "use_cache"}
-        return super().forward(hidden_states), None
+        return self._returned(self.marker(hidden_states))
 
 
 def normalized(layer: Any, norm: str | None, x: torch.Tensor) -> torch.Tensor:

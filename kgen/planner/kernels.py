@@ -26,7 +26,7 @@ from kgen.specs import spec
 from kgen.workspace.starter import Entry
 
 _WHOLE = ("hf.modules.own", "hf.generation.generate", "hf.layers")
-_SINGLE = tuple(name for name in FEATURES if name.startswith("hf.modules."))
+_SINGLE = tuple(name for name in FEATURES if name.startswith(("hf.modules.", "hf.delta_net.")))
 
 
 class Plan(NamedTuple):
@@ -137,7 +137,9 @@ def _give_own_orders(model: Any) -> bool:
 def _add_training(run: _DryRun, document: Document) -> None:
     """Under autocast the weights and the residual stream are float32, and a branch is not."""
     done = run.walk("hf.training.swaps", remark="Training: ", training=True)
-    reasons = [reason for reason in done.left.values() if "backward pass" in reason]
+    reasons = [
+        reason for reason in done.left.values() if reason.startswith(("experts", "quantized"))
+    ]
     if reasons or not done.swapped:
         reason = reasons[0] if reasons else f"no architecture describes {document.model_type}"
         raise KgenError(f"--training: {reason}")

@@ -79,7 +79,7 @@ class Session:
         rows, tokens = ids.shape
         padded = -(-tokens // _ROUND_TOKENS) * _ROUND_TOKENS
         if self.pool is None or rows * padded > _MOST_CAPTURED:
-            batch = Batch(rows, tokens, {}, last=ids.new_full((1,), tokens - 1, dtype=torch.int64))
+            batch = Batch(rows, tokens, {}, counts=ids.new_full((rows,), tokens, dtype=torch.int32))
             forward = _Forward(ids.flatten(), batch, Graph(None))
         else:
             forward = self._padded_prefill(ids, padded)
@@ -108,11 +108,11 @@ class Session:
     def _padded_prefill(self, ids: torch.Tensor, padded: int) -> _Forward:
         (rows, tokens), zeros = ids.shape, partial(ids.new_zeros, dtype=torch.int64)
         if padded not in self._prefills:
-            batch = Batch(rows, padded, {}, None, zeros(1), zeros(_ROUND_TOKENS).bool())
+            batch = Batch(rows, padded, {}, None, zeros(rows).int(), zeros(_ROUND_TOKENS).bool())
             self._prefills[padded] = _Forward(zeros(rows * padded), batch, Graph(self.pool))
         forward: Any = self._prefills[padded]
         forward.ids.zero_().view(rows, padded)[:, :tokens] = ids
-        forward.batch.last.fill_(tokens - 1)
+        forward.batch.counts.fill_(tokens)
         forward.batch.is_padding.fill_(True)[: tokens + _ROUND_TOKENS - padded] = False
         return self._prefills[padded]
 
@@ -133,7 +133,7 @@ def _fill_tables(model: Snapshot, batch: Batch, positions: torch.Tensor, room: i
         if key not in batch.tables:
             shapes = ((batch.sequences, room, *values.shape[2:]) for values in found)
             batch.tables[key] = [model.like.new_zeros(s, dtype=torch.float32) for s in shapes]
-        elif batch.past is None:  # so that no earlier prompt's values reach the padding
+        elif found and batch.past is None:  # so that no earlier prompt's values reach the padding
             torch._foreach_zero_(batch.tables[key])
         for table, values in zip(batch.tables[key], found, strict=True):
             table[:, : values.shape[1]] = values

@@ -56,6 +56,7 @@ class Projection:
             binder.binding.is_sharded = True
         self.is_gated, self._entry = entry.get("epilogue", "").endswith("_mul"), entry
         if self.is_fused:
+            entry |= {"parts": len(names)} if len(names) > 3 else {}
             self._kernels = [binder.kernel(use=", ".join(names), **self.linear.entry(entry))]
         else:
             self._linears, self._kernels = linears, []

@@ -37,14 +37,15 @@ class Columns(NamedTuple):
             n = sum(len(linear.weight._local_tensor) for linear in linears)  # the last has fewer
         if n != (self.n or n):
             raise UnsupportedError("its shards cut across its heads")
-        return {k: v for k, v in whole.items() if k != "epilogue" or not self.gathers} | {"n": n}
+        dropped = ("epilogue", "alpha") if self.gathers else ()
+        return {k: v for k, v in whole.items() if k not in dropped} | {"n": n}
 
-    def run(self, product: Product, linears: Sequence[Any], x: Any, others: Any, _: Any) -> Any:
+    def run(self, product: Product, linears: Sequence[Any], x: Any, others: Any, alpha: Any) -> Any:
         from torch.distributed.tensor import DTensor, Shard
 
         names = ["weight"] if linears[0].bias is None else ["weight", "bias"]
         operands = [[getattr(linear, name)._local_tensor for linear in linears] for name in names]
-        y = product(x, *operands, *others)
+        y = product(x, *operands, *(others if alpha is None else ()))
         if not self.gathers:
             return y
         wholes = []
@@ -52,7 +53,8 @@ class Columns(NamedTuple):
             mesh, n = linear.weight.device_mesh, len(linear.weight)
             form: Any = {"shape": torch.Size((len(y), n)), "stride": (n, 1)}
             wholes.append(DTensor.from_local(own.contiguous(), mesh, [Shard(1)], **form))
-        return torch.cat([whole.full_tensor() for whole in wholes], dim=1)
+        y = torch.cat([whole.full_tensor() for whole in wholes], dim=1)
+        return y if alpha is None else torch.add(others[0], y, alpha=alpha)
 
 
 class Rows(NamedTuple):

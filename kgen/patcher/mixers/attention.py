@@ -41,6 +41,7 @@ class Attention(Mixer):
     soft_cap: str | None = None  # the attribute that caps the scores
     # From the module and position ids to a factor for each query, as `[batch, 1, tokens, 1]`.
     query_scales: Callable[[Any, torch.Tensor], torch.Tensor] | None = None
+    output_gate: bool = False  # each head's query is followed by a gate, whose sigmoid scales it
     dropouts: Sequence[str] = ()
 
     kind = "attention"
@@ -60,17 +61,19 @@ class Attention(Mixer):
                 raise UnsupportedError(f"{ranks} GPUs cannot share {counts} evenly")
             # With more GPUs than key heads, each has a copy of one.
             heads, kv_heads = heads // ranks, max(kv_heads // ranks, 1)
-            n = (heads + 2 * kv_heads) * head_dim
+            n = (heads * (1 + self.output_gate) + 2 * kv_heads) * head_dim
         self._qkv = Projection(binder, *self.qkv, norm=norm, split=sharded.Columns(gathers, n))
         self._o = Projection(binder, "o_proj", alpha=alpha, split=sharded.Rows(gathers))
-        queries, keys = self._o.k, (self._qkv.n - self._o.k) // 2
+        queries = self._o.k * (1 + self.output_gate)
+        keys = (self._qkv.n - queries) // 2
         if self._qkv.widths not in ([queries, keys, keys], [queries + 2 * keys]):
             raise UnsupportedError("its projections do not fit together in size")
         if n is None:  # by its weights, which may have been pruned
-            heads, kv_heads = queries // head_dim, keys // head_dim
+            heads, kv_heads = self._o.k // head_dim, keys // head_dim
         entry = self.bind_rope(binder, self._qkv.k, heads, kv_heads)
         entry |= {"append": True, "early_loads": True}
         entry |= {"query_scales": True} if self.query_scales else {}
+        entry |= {"output_gate": True} if self.output_gate else {}
         self._step = binder.kernel("decode_attention", "a decode step", True, **entry)
 
     def bind_rope(self, binder: Binder, hidden: int, heads: int, kv_heads: int) -> dict[str, Any]:
@@ -79,6 +82,10 @@ class Attention(Mixer):
         binder.claim("head_dim", "scaling", "layer_idx", "use_rope", *filter(None, [self.soft_cap]))
         self.modeling, self.counts = sys.modules[type(module).__module__], (heads, *[kv_heads] * 2)
         self.head_dim = self.rotary_dim = module.head_dim
+        self.widths = [
+            heads * (1 + self.output_gate) * self.head_dim,
+            *[kv_heads * self.head_dim] * 2,
+        ]
         self.cached_per_token = 2 * kv_heads * self.head_dim
         entry = {"heads": heads, "kv_heads": kv_heads, "head_dim": self.head_dim, "rope": self.rope}
         if self.partial_rope:  # each rope_type makes its own use of partial_rotary_factor
@@ -142,8 +149,16 @@ class Attention(Mixer):
 
     def heads(self, qkv: torch.Tensor) -> Sequence[torch.Tensor]:
         """From `[batch, tokens, all]` to q, k and v as `[batch, tokens, heads, head_dim]`."""
-        shape = (*qkv.shape[:2], sum(self.counts), self.head_dim)
-        return qkv.view(shape).split_with_sizes(self.counts, 2)
+        parts = zip(qkv.split_with_sizes(self.widths, 2), self.counts, strict=True)
+        q, k, v = (part.unflatten(2, (count, -1)) for part, count in parts)
+        return q[..., : self.head_dim] if self.output_gate else q, k, v
+
+    def gated(self, y: torch.Tensor, qkv: Any) -> torch.Tensor:
+        """`y` has the heads' outputs, in the shape of q."""
+        if not self.output_gate:
+            return y
+        gates = qkv[..., : self.widths[0]].unflatten(2, (-1, 2, self.head_dim))[:, :, :, 1]
+        return y * torch.sigmoid(gates)
 
     def rotated(self, launch: Launch, module: Any, q: Any, k: Any, cos: Any, sin: Any) -> Any:
         if not _rotates(module):
@@ -161,7 +176,7 @@ class Attention(Mixer):
         cache.begin(k, v)
         scale = module.scaling
         y = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
-        return y.transpose(1, 2).reshape(batch.sequences * batch.tokens, -1)
+        return self.gated(y.transpose(1, 2), qkv).reshape(batch.sequences * batch.tokens, -1)
 
     def _weights(self, module: Any) -> list[torch.Tensor]:
         return [tensor(module._modules[name], "weight") for name in self.norms]

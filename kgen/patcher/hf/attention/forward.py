@@ -6,7 +6,6 @@ import torch
 
 from ...kernels import Launch
 from ...mixers.attention import Attention
-from ...tracing import untraced
 from .. import guard
 
 # They need nothing but the new keys and values.
@@ -30,7 +29,7 @@ def parse(mixer: Attention, module: Any, x: torch.Tensor, given: dict[str, Any])
         if type(cache).__name__ not in _PLAIN_CACHES:
             return f"its cache is a {type(cache).__name__}"
         for owner in (cache, *cache.layers[module.layer_idx : module.layer_idx + 1]):
-            if "update" in owner.__dict__ or not _has_stock_update(type(owner)):
+            if not guard.has_stock_method(owner, "update"):  # it may read what `mix` leaves out
                 return "the update of its cache was replaced"
     shape, dtypes = (*x.shape[1:2], mixer.rotary_dim), (x.dtype, torch.float32)
     fits = all(each.shape[1:] == shape and each.dtype in dtypes for each in cos_sin)
@@ -65,15 +64,9 @@ def mix(mixer: Attention, launch: Launch, module: Any, qkv: Any, call: Call) -> 
     )
     rate = module.attention_dropout if module.training else 0.0
     y, weights = function(module, q, k, v, mask, dropout=rate, scaling=module.scaling, **others)
-    return torch.flatten(y, 2), weights
+    return torch.flatten(mixer.gated(y, qkv), 2), weights
 
 
 def output(module: Any, mixed: torch.Tensor) -> Any:
     """The rest of the module's forward, without a kernel."""
     return module.o_proj(mixed)
-
-
-@untraced
-def _has_stock_update(kind: Any) -> bool:
-    """Another one may read the arguments that transformers passes along, and `mix` does not."""
-    return getattr(kind.update, "__globals__", {}).get("__name__") == "transformers.cache_utils"

@@ -22,12 +22,12 @@ _POSITIONS = (1, 20_000, 1_000_000)  # a scale on the queries starts far into a 
 
 def probe(mixer: Attention, module: Any) -> None:
     """Its heads keep their number and their size, and so its norms do."""
-    widths = [count * mixer.head_dim for count in mixer.counts]
+    widths, queries = mixer.widths, mixer.counts[0] * mixer.head_dim
     sizes = zip(mixer.qkv, widths if len(mixer.qkv) > 1 else [sum(widths)], strict=True)
     given: dict[str, Any] = {name: probes.Linear(HIDDEN, width) for name, width in sizes}
     given |= {name: probes.small(getattr(module, name)) for name in mixer.norms}
     given |= dict.fromkeys(mixer.dropouts, 0.0) | {"_attn_implementation": _NAME}
-    twin = probes.small(module, **given, o_proj=probes.Linear(widths[0], HIDDEN))
+    twin = probes.small(module, **given, o_proj=probes.Linear(queries, HIDDEN))
     cache = next(n for n in CACHE_NAMES if n in inspect.signature(type(twin).forward).parameters)
     registry = mixer.modeling.ALL_ATTENTION_FUNCTIONS._local_mapping
     for x, gain in probes.trials(twin):

@@ -12,7 +12,13 @@ from ...state.padding import Padding
 from .. import guard
 from ..context import adapter
 
-_METHODS = ("update", "get_seq_length", "get_mask_sizes")
+_METHODS = (
+    "update",
+    "update_conv_state",
+    "update_recurrent_state",
+    "get_seq_length",
+    "get_mask_sizes",
+)
 
 
 def is_passed_in(cache: Any) -> bool:
@@ -30,7 +36,7 @@ def foreign_code(model: Snapshot, cache: Any) -> str | None:
             return f"its cache has a {kind.__name__} that its config does not call for"
     changed = (layer for layer in cache.layers if not vars(layer).keys().isdisjoint(_METHODS))
     for owner in (cache, *kinds.values(), *changed):
-        if name := guard.replaced_method(owner, *_METHODS):
+        if name := guard.replaced_method(owner, *(n for n in _METHODS if hasattr(owner, n))):
             return f"its cache's {name} was replaced"
     return None
 
@@ -39,7 +45,7 @@ def fallback_reason(model: Snapshot, cache: Any, rows: int) -> str | None:
     """Why the step cannot go on from what it holds."""
     if len(cache.layers) != len(model.mixers):
         return "its cache does not have a layer for each of the model's"
-    length = cache.get_seq_length()
+    length = int(cache.get_seq_length())
     for (own, layer), (mixer, _, settings) in zip(_layers(model, cache), model.mixers, strict=True):
         if reason := own.fallback_reason(layer, mixer, settings, model.like, rows, length):
             return str(reason)
@@ -54,7 +60,7 @@ def load(
     session: Session, model: Snapshot, cache: Any, padding: Padding | None, positions: torch.Tensor
 ) -> None:
     """Layer by layer, so that the tokens are never held twice."""
-    session.start(length := cache.get_seq_length(), padding, positions)
+    session.start(length := int(cache.get_seq_length()), padding, positions)
     try:
         for index, (own, layer) in enumerate(_layers(model, cache)):
             if index == len(session.states):

@@ -48,7 +48,7 @@ class Steps:
     def first(self, input_ids: torch.Tensor, config: Any) -> Any:
         if config.prefill_chunk_size is not None or not self._is_plain(input_ids):
             return self._forward(partial(self._model._prefill, input_ids, config, self._keywords))
-        positions, (rows, length) = self._keywords["position_ids"], input_ids.shape
+        (rows, length), positions = input_ids.shape, self._positions(len(input_ids))
         self._advance({}, 1)
         session = self._open(rows, length, self._max_length - length - 1, padding=None)
         logits = session.prefill(self._snapshot, input_ids, positions, self._patch.calls)
@@ -154,7 +154,7 @@ class Steps:
 
     def _take_over(self, rows: int, steps_left: int) -> str | None:
         """From the model's own forward. Or why that has left what the step cannot use."""
-        length, mask = self._cache.get_seq_length(), self._keywords.get("attention_mask")
+        length, mask = int(self._cache.get_seq_length()), self._keywords.get("attention_mask")
         if self._has_callbacks:
             found = caches.foreign_code(self._snapshot, self._cache) or self._inspect()
             if isinstance(found, str):
@@ -174,13 +174,16 @@ class Steps:
         return None
 
     def _open(self, rows: int, length: int, steps_left: int, padding: Padding | None) -> Session:
-        model, positions = self._snapshot, self._keywords["position_ids"][..., -1:]
+        model = self._snapshot
         session = self._sessions.take(model, self._key(model, rows), rows, length, steps_left)
         if self._has_callbacks:  # one that replaces a weight must not free it under the graph
             self._storages = [weight.untyped_storage() for weight in model.weights]
-        if (axes := model.decoder.position_axes) > 1:
-            positions = positions[-axes:] if positions.ndim == 3 else positions
-        positions = positions.expand(*[axes] * (axes > 1), rows, 1)
-        caches.load(session, model, self._cache, padding, positions)
+        caches.load(session, model, self._cache, padding, self._positions(rows)[..., -1:])
         self._session, self._loaded_length = session, length
         return session
+
+    def _positions(self, rows: int) -> Any:
+        """Of the tokens so far, as the model's rotary embedding takes them."""
+        positions, axes = self._keywords["position_ids"], self._snapshot.decoder.position_axes
+        positions = positions[-axes:] if positions.ndim == 3 else positions
+        return positions.expand(*[axes] * (axes > 1), rows, -1)

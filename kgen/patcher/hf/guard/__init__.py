@@ -14,5 +14,5 @@ from .forwards import (
     watchers,
 )
 from .functions import Functions
-from .methods import class_name, is_function, replaced_method, require_stock
+from .methods import class_name, has_stock_method, is_function, replaced_method, require_stock
 from .modules import Watch, setting

@@ -32,7 +32,7 @@ class Functions:
         self._cached: list[tuple[Any, str, Any]] = []
         self._registered: list[tuple[Any, str, Any]] = []
         for name in names:
-            function = inspect.unwrap(_undecorated(getattr(owner, name)))
+            function = inspect.unwrap(undecorated(getattr(owner, name)))
             if getattr(function, "__globals__", None) is not vars(owner):
                 raise UnsupportedError(f"{name} was replaced")
             self._add(owner, name)
@@ -89,7 +89,7 @@ class Functions:
             return
         if any(name == known and owner is home for home, known, _ in self._watched + self._cached):
             return
-        plain = _undecorated(function)
+        plain = undecorated(function)
         if not _is_stock(plain, owner, name):
             raise UnsupportedError(f"{name} was replaced")
         is_cached = type(function).__module__ == "functools"
@@ -127,7 +127,8 @@ def _is_stock(function: Any, owner: Any, name: str) -> bool:
     if package not in _LIBRARIES:
         return True
     if inspect.isbuiltin(function) or inspect.ismethoddescriptor(function):
-        return bool(getattr(function, "__name__", "").strip("_") == name.strip("_"))
+        own = getattr(function, "__name__", "").removeprefix("linalg_").removeprefix("special_")
+        return bool(own.strip("_") == name.strip("_"))
     inner = getattr(function, "__wrapped__", None)
     if not inspect.isfunction(function):  # such as one with a cache
         return type(function).__module__ == "functools" and _is_stock(inner, owner, name)
@@ -136,10 +137,11 @@ def _is_stock(function: Any, owner: Any, name: str) -> bool:
     if inner is not None:
         is_trusted = home in _LIBRARIES or home in sys.stdlib_module_names
         return is_trusted and _is_stock(inner, owner, name)
-    return home in _LIBRARIES and (package != "torch" or function.__code__.co_name == name)
+    is_named = package != "torch" or name.startswith("_") or function.__code__.co_name == name
+    return home in _LIBRARIES and is_named
 
 
-def _undecorated(function: Any) -> Any:
+def undecorated(function: Any) -> Any:
     """Hugging Face's `kernels` turns a function that it could replace into a module."""
     forward: Any = getattr(type(function), "forward", None)
     if inspect.isfunction(forward) and _package(forward.__globals__["__name__"]) == "kernels":

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.modules import module as every_module
 
 from ...errors import UnsupportedError
+from ...tracing import untraced
 
 _NOT_PART_OF_A_CALL = ("__init__", "extra_repr", "reset_parameters")
 # Of the hundreds that a whole model of transformers has, those that our loop stands for.
@@ -84,3 +85,13 @@ def class_name(value: object, *methods: str) -> str | None:
     """The name of its class, if that and these methods are transformers' own."""
     is_stock = type(value).__module__.startswith("transformers.")
     return type(value).__name__ if is_stock and not replaced_method(value, *methods) else None
+
+
+def has_stock_method(owner: Any, name: str) -> bool:
+    """For a cache or one of its layers. Unlike `replaced_method`, torch.compile can trace it."""
+    return name not in owner.__dict__ and _is_of_the_caches(type(owner), name)
+
+
+@untraced
+def _is_of_the_caches(kind: Any, name: str) -> bool:
+    return is_function(getattr(kind, name, None), name, "transformers.cache_utils")

@@ -17,7 +17,7 @@ from .norms import Norm
 def swap_all(walk: Walk) -> None:
     for module in () if walk.training else walk.names:
         layer = walk.context.part_of(module)
-        if not (isinstance(layer, Layer) and _adds_then_normalizes(layer)):
+        if not (type(layer) is Layer and _adds_then_normalizes(layer)):
             continue
         if isinstance(whole := walk.swaps.get(module), WholeLayer):
             with contextlib.suppress(UnsupportedError):

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from ...errors import UnsupportedError
 from ...ffn.dense import GatedMlp
 from ...kernels import request
 from ...mixers.attention import Attention
@@ -68,6 +69,8 @@ class Rope(TrainingSwap):
     def __init__(self, module: Any, context: Context) -> None:
         binder, self._kernels = context.binder(module, ranks=1), context.kernels
         self._mixer, config = binder.part(Attention), module.config
+        if self._mixer.output_gate:
+            raise UnsupportedError("its output has a gate, so its norms take kernels of their own")
         # By its config, since an adapter or a shard may hide the sizes of its weights.
         heads = (config.num_attention_heads, config.num_key_value_heads)
         self._mixer.bind_rope(binder, config.hidden_size, *heads)
@@ -94,7 +97,7 @@ class Rope(TrainingSwap):
         projections = [getattr(module, name)(x) for name in mixer.qkv]
         if reason := tensors(*projections):
             return Declined(reason)
-        widths = [count * mixer.head_dim for count in mixer.counts]
+        widths = mixer.widths
         if len(projections) == 1 and projections[0].shape[-1] == sum(widths):
             projections = projections[0].split(widths, -1)
         if [each.shape[-1] for each in projections] != widths:

@@ -14,6 +14,12 @@ from .. import fsdp, guard
 from ..context import Context
 from ..swap import Declined, Swap
 
+_WITHOUT_BACKWARD = {
+    "moe": "experts",
+    "quantized_gemm": "quantized weights",
+    "gated_delta_net": "the kernels of a delta net",
+}
+
 
 def tensors(*values: Any) -> str | None:
     with torch.no_grad():
@@ -36,8 +42,8 @@ def with_backward(requests: Iterable[str]) -> dict[str, str]:
     found = {}
     for wanted in requests:
         entry = {key: value for key, value in json.loads(wanted).items() if key != "early_loads"}
-        if entry["family"] in ("moe", "quantized_gemm"):
-            raise UnsupportedError("experts and quantized weights have no backward pass")
+        if kind := _WITHOUT_BACKWARD.get(entry["family"]):
+            raise UnsupportedError(f"{kind} have no backward pass")
         found[wanted] = request(**entry, backward=True)
     return found
 

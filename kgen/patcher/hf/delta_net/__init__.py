@@ -1,0 +1,1 @@
+"""Fits the gated delta net to transformers' calls and caches."""
