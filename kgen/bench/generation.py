@@ -1,5 +1,6 @@
 """Times a model's `generate` and its decode step, with and without kernels, inside a worker."""
 
+import math
 import statistics
 import time
 from collections import Counter
@@ -86,6 +87,8 @@ def open_step(model: Snapshot, prompt: torch.Tensor) -> tuple[Callable[[], float
     embedding = model.backbone.embed_tokens.weight  # of which a step reads a few rows
     read = sum(weight.nbytes for weight in model.weights) - embedding.nbytes
     read += batch * cached * model.like.itemsize
+    states = (m.state_shape for m, _, _ in model.mixers if hasattr(m, "state_shape"))
+    read += batch * sum(map(math.prod, states)) * 8  # in float32, and written back
 
     def clock() -> float:
         caches.load(session, model, cache, None, positions)
