@@ -40,7 +40,7 @@ def make_module(layout, device):
 @pytest.mark.parametrize(("layout", "block_v"), [("split", 16), ("interleaved", 32)])
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 2e-5), (torch.bfloat16, 2e-2)])
 def test_gives_the_modules_output(layout, block_v, dtype, bound, load_kernel, device):
-    module, hidden = make_module(layout, device), torch.randn(2, 75, 48, device=device)
+    module, hidden = make_module(layout, device), torch.randn(2, 75, 48).to(device)
     projections = [getattr(module, f"in_proj_{name}") for name in MODULES[layout][2]]
     x = torch.cat([projection(hidden) for projection in projections], -1).to(dtype)
     weights = (module.conv1d.weight[:, 0].to(dtype), module.A_log, module.dt_bias)
