@@ -52,7 +52,7 @@ def measure_model(job: ModelJob) -> Iterator[ModelRow]:
             found["kgen"] = _generation(model, prompt, job.tokens, 5, _GREEDY)
             found["kgen, top-p"] = _generation(model, prompt, job.tokens, 5, _TOP_P)
             prefills["kgen"] = _prefill_us(model)
-            step, step_bytes = open_step(snapshot, prompt)
+            step, moved = open_step(snapshot, prompt)
         if TRANSFORMERS not in without:
             found[TRANSFORMERS] = _generation(model, prompt, job.tokens, 1, _GREEDY)
             prefills[TRANSFORMERS] = _prefill_us(model)
@@ -61,7 +61,7 @@ def measure_model(job: ModelJob) -> Iterator[ModelRow]:
         if COMPILED not in without:
             static = _GREEDY | {"cache_implementation": "static"}
             found[COMPILED] = _generation(model, prompt, job.tokens, 3, static)
-        yield ModelRow(batch, step_us, step_bytes / bytes_per_us, found, prefills)
+        yield ModelRow(batch, step_us, moved / bytes_per_us, found, prefills)
 
 
 def snapshot_of(model: Any) -> Snapshot:
@@ -83,12 +83,6 @@ def open_step(model: Snapshot, prompt: torch.Tensor) -> tuple[Callable[[], float
     cache = next(outputs[name] for name in CACHE_NAMES if name in outputs)
     session = Session(model, batch, store.rounded(length + 2 * _TIMED_STEPS), key=None)
     positions = prompt.new_full((axes, batch, 1) if axes > 1 else (batch, 1), length)
-    cached = sum(m.cached_per_token * min(s.window or length, length) for m, _, s in model.mixers)
-    embedding = model.backbone.embed_tokens.weight  # of which a step reads a few rows
-    read = sum(weight.nbytes for weight in model.weights) - embedding.nbytes
-    read += batch * cached * model.like.itemsize
-    states = (m.state_shape for m, _, _ in model.mixers if hasattr(m, "state_shape"))
-    read += batch * sum(map(math.prod, states)) * 8  # in float32, and written back
 
     def clock() -> float:
         caches.load(session, model, cache, None, positions)
@@ -102,7 +96,24 @@ def open_step(model: Snapshot, prompt: torch.Tensor) -> tuple[Callable[[], float
         caches.unload(session, model, cache, length, keep=True)
         return float(start.elapsed_time(end)) * 1e3 / _TIMED_STEPS
 
-    return clock, read
+    return clock, step_bytes(model, batch, length)
+
+
+def step_bytes(model: Snapshot, batch: int, length: int) -> int:
+    """The weights that a step needs, if its tokens choose experts at random, and the states."""
+    moved: float = sum(weight.nbytes for weight in model.weights)
+    moved -= model.backbone.embed_tokens.weight.nbytes  # of which it reads a few rows
+    for block in model.backbone.modules():
+        if hasattr(block, "experts"):
+            idle = (1 - block.gate.top_k / len(block.gate.weight)) ** batch
+            stacks = (*block.experts.parameters(), *block.experts.buffers())
+            moved -= idle * sum(stack.nbytes for stack in stacks)
+    for mixer, _, settings in model.mixers:
+        tokens = min(settings.window or length, length)
+        moved += batch * tokens * mixer.cached_per_token * model.like.itemsize
+        if shape := getattr(mixer, "state_shape", None):  # which is read and written
+            moved += batch * 2 * math.prod(shape) * torch.float32.itemsize
+    return round(moved)
 
 
 def _generation(
