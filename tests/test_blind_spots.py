@@ -128,6 +128,11 @@ FAULTS = {
         "each operator does what it declares",
         {"Tensor(b!) residual": "Tensor residual"},
     ),
+    "integers with the negative bit": (
+        CIRCUIT,
+        "run: negated views",
+        {"else _resolved(active)": "else active"},
+    ),
     "an inverted mask of rows": (
         CIRCUIT,
         "saved, restored and reset",

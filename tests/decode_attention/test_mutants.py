@@ -52,8 +52,8 @@ def test_a_mutant_is_caught(mutant, write_kernel, interpreter_worker):
     [
         (
             {"family": "gemm", "n": 16, "k": 32, "early_loads": True},
-            "b = _load_weights(strips, 0)",
-            "b = _load_weights(strips, 0) + tl.sum(_load(a_strip, 0))",
+            "b = _load_weights(panels, 0)",
+            "b = _load_weights(panels, 0) + tl.sum(_load(a_panel, 0))",
         ),
         (
             FUSED | {"early_loads": True, "targets": ["h100"]},

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 
 from kgen.kit import tensors as kinds
-from kgen.kit.dtypes import ElementType, values_per_element
+from kgen.kit.dtypes import ElementType, Storage, values_per_element
 from kgen.kit.signature import Group, Lengths, Scalar, Signature, Tensor, unprepared
 from kgen.kit.tensors import Layout, Tensors, Values
 
@@ -86,6 +86,10 @@ class Recipe:
     ) -> torch.Tensor:
         values = self.values.get(key) or self.values.get(name, usual)
         layout = self.layouts.get(key) or self.layouts.get(name, kinds.contiguous)
+        if self.negated and dtype in (Storage.INT32, Storage.INT64):
+            # An index must keep its value, so it is the memory that holds the opposite.
+            made = tensors.input(key, shape, dtype, lambda *given: -values(*given), layout)
+            return torch._neg_view(made)
         made = tensors.input(key, shape, dtype, values, layout)
         can_negate = kinds.torch_dtype(dtype) in (torch.bfloat16, torch.float16, torch.float32)
         return torch._neg_view(made) if self.negated and can_negate else made
