@@ -1,5 +1,6 @@
 """Tests run kernels on the GPU if there is one, and in the mended interpreter if not."""
 
+import gc
 import os
 import sys
 from contextlib import nullcontext
@@ -35,6 +36,16 @@ def pytest_addoption(parser):
 def pytest_itemcollected(item):
     if item.nodeid.startswith("tests/models/"):
         item.add_marker("models")
+
+
+def pytest_collection_finish():
+    """Or the collector would walk all of torch and transformers for every few files parsed."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton would report its objects as leaked
 
 
 def pytest_runtest_setup(item):

@@ -113,7 +113,7 @@ def step_bytes(model: Snapshot, batch: int, length: int) -> int:
         moved += batch * tokens * mixer.cached_per_token * model.like.itemsize
         if shape := getattr(mixer, "state_shape", None):  # which is read and written
             moved += batch * 2 * math.prod(shape) * torch.float32.itemsize
-    return round(moved)
+    return int(moved)
 
 
 def _generation(

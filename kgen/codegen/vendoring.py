@@ -1,10 +1,11 @@
 """The parts of the patcher that a folder needs, as a package for where kgen is not installed."""
 
 import ast
+import functools
 import json
 import re
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +78,8 @@ def _with_imports(roots: Mapping[str, str]) -> dict[str, str]:
     return found
 
 
-def _imports(name: str, text: str) -> Iterator[str]:
+@functools.lru_cache(256)
+def _imports(name: str, text: str) -> tuple[str, ...]:
     *package, stem = name.removesuffix(".py").split("/")
     modules = [package[:depth] for depth in range(1, len(package) + 1)]
     for node in ast.walk(ast.parse(text)):
@@ -86,7 +88,7 @@ def _imports(name: str, text: str) -> Iterator[str]:
             modules += [base, *([*base, alias.name] for alias in node.names)]
     if package == ["mixers"]:  # `hf` imports a mixer's adapter by its name
         modules += [["hf", stem, path.stem] for path in sorted((_HOME / "hf" / stem).glob("*.py"))]
-    return filter(None, (_file_of(".".join(filter(None, module))) for module in modules))
+    return tuple(filter(None, (_file_of(".".join(filter(None, each))) for each in modules)))
 
 
 def _file_of(module: str) -> str | None:
@@ -113,5 +115,6 @@ def _wrapped(items: Iterable[tuple[str, Any]]) -> list[str]:
     return [line.replace("\0", " ") for line in lines]
 
 
+@functools.lru_cache(256)
 def _summary(text: str) -> str:
     return (ast.get_docstring(ast.parse(text)) or "").partition("\n")[0].replace("|", "\\|")

@@ -131,7 +131,8 @@ class Layer(Part):
 class _Recorder(nn.Module):
     def __init__(self, returned: Any) -> None:
         super().__init__()
-        probes.unseen(self).marker, self._returned = probes.Marker(), returned
+        self.marker, self._returned = probes.Marker(), returned
+        probes.unseen(self)
 
     def forward(self, hidden_states: torch.Tensor, **given: Any) -> Any:
         self.given = {n: v for n, v in given.items() if v is not None and n != "use_cache"}

@@ -146,6 +146,7 @@ def serve(descriptor: int) -> None:
     import torch  # noqa: F401 (slow, and no job's timeout should pay for it)
 
     gc.freeze()  # or each full collection would walk all of torch
+    gc.set_threshold(50_000)  # the compiler makes syntax trees by the thousand
     connection = Connection(descriptor)
     connection.send(("ready", None))
     while True:

@@ -113,13 +113,21 @@ def tangent(function, x):
         return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.flip(0)))).tangent
 
 
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
+)
+
+
 @pytest.mark.parametrize(
     "transform",
     [
         tangent,
         lambda function, x: torch.func.jvp(function, (x,), (x.flip(0),))[1],
         lambda function, x: torch.vmap(function)(x),
-        lambda function, x: torch.jit.trace(function, x, check_trace=False)(x.flip(0)),
+        pytest.param(
+            lambda function, x: torch.jit.trace(function, x, check_trace=False)(x.flip(0)),
+            marks=needs_torchscript,
+        ),
         lambda function, x: make_fx(function)(x)(x.flip(0)),
     ],
     ids=["forward AD", "jvp", "vmap", "jit.trace", "make_fx"],
@@ -133,6 +141,7 @@ def test_a_symbolic_trace_runs(same, x):
     same(lambda model: torch.fx.symbolic_trace(layer_of(model).mlp)(x))
 
 
+@needs_torchscript
 def test_torchscript_compiles_the_original(x, device):
     model = nn.Sequential(nn.Linear(64, 8), nn.LayerNorm(8)).to(device)
     expected = model(x)

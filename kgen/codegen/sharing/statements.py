@@ -4,7 +4,7 @@ import ast
 import symtable
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from kgen.codegen import names
 from kgen.codegen.sharing import imports
@@ -34,12 +34,7 @@ class Statement:
     @cached_property
     def used(self) -> frozenset[str]:
         """Globals only, as a linter counts them."""
-        code = self.text if self.is_definition else ast.unparse(self.node)
-        scopes = [symtable.symtable(code, "", "exec")]
-        for scope in scopes:
-            scopes += scope.get_children()
-        symbols = (symbol for scope in scopes for symbol in scope.get_symbols())
-        return frozenset(s.get_name() for s in symbols if s.is_referenced() and s.is_global())
+        return _globals_of(self.text if self.is_definition else ast.unparse(self.node))
 
     @cached_property
     def used_on_import(self) -> frozenset[str]:
@@ -77,6 +72,15 @@ def used_by(statements: Iterable[Statement]) -> frozenset[str]:
 
 def defined_by(statements: Iterable[Statement]) -> frozenset[str]:
     return frozenset().union(*(each.defined for each in statements))
+
+
+@lru_cache(1024)  # most definitions are in many of a folder's files
+def _globals_of(code: str) -> frozenset[str]:
+    scopes = [symtable.symtable(code, "", "exec")]
+    for scope in scopes:
+        scopes += scope.get_children()
+    symbols = (symbol for scope in scopes for symbol in scope.get_symbols())
+    return frozenset(s.get_name() for s in symbols if s.is_referenced() and s.is_global())
 
 
 def _joined(lines: list[str]) -> str:
