@@ -232,6 +232,21 @@ def test_out_of_bounds_raises(short, access):
         _scale[(1,)](*tensors, 1.0, 64)
 
 
+@triton.jit
+def _join(parts, out_ptr):
+    index = tl.arange(0, 8)
+    tl.store(out_ptr + index, tl.load(tl.where(index < 4, parts[0], parts[1]) + index % 4))
+
+
+@interpreter_only
+def test_a_load_may_span_the_tensors_of_a_tuple_but_not_the_gap_between_them():
+    whole, out = torch.arange(12.0), torch.zeros(8)
+    _join[(1,)]((whole[:4], whole[8:]), out)
+    assert out.tolist() == [0, 1, 2, 3, 8, 9, 10, 11]
+    with pytest.raises(Exception, match="out-of-bounds load"):
+        _join[(1,)]((whole[:3], whole[8:]), out)
+
+
 UNMENDED = """
 import sys
 from pathlib import Path

@@ -39,13 +39,17 @@ def install() -> None:
 class _Bounds:
     def __init__(self) -> None:
         self._spans: list[tuple[int, int]] = []
+        self._tuples: list[list[tuple[int, int]]] = []
 
     def reset(self, arguments: Iterable[object]) -> None:
-        self._spans = []
+        self._spans, self._tuples = [], []
         self._add(arguments)
 
     def check(self, access: str, addresses: np.ndarray[Any, Any], mask: Any, itemsize: int) -> None:
-        """One access must stay within one tensor, or it could stray into a neighbour unseen."""
+        """One access must stay within one tensor, or it could stray into a neighbour unseen.
+
+        The tensors of a tuple count as one, since a block may take a bias from each of its parts.
+        """
         if mask is not None and not mask.all():
             if mask.shape != addresses.shape:
                 mask = np.broadcast_to(mask, addresses.shape)
@@ -53,13 +57,23 @@ class _Bounds:
         if addresses.size == 0:
             return
         first, end = int(addresses.min()), int(addresses.max()) + itemsize
-        if not any(start <= first and end <= stop for start, stop in self._spans):
-            raise IndexError(f"out-of-bounds {access}")
+        if any(start <= first and end <= stop for start, stop in self._spans):
+            return
+        for spans in self._tuples:
+            inside = [
+                (start <= addresses) & (addresses <= stop - itemsize) for start, stop in spans
+            ]
+            if np.any(inside, axis=0).all():
+                return
+        raise IndexError(f"out-of-bounds {access}")
 
     def _add(self, arguments: Iterable[object]) -> None:
         for argument in arguments:
             if isinstance(argument, tuple):
+                known = len(self._spans)
                 self._add(argument)
+                if all(isinstance(each, torch.Tensor) for each in argument):
+                    self._tuples.append(self._spans[known:])
             elif hasattr(argument, "block_shape"):  # a tensor descriptor
                 self._add([getattr(argument, "base", None)])
             elif isinstance(argument, torch.Tensor) and argument.numel():
