@@ -31,6 +31,11 @@ if not HAS_GPU:
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="Also run the tests marked slow.")
+    parser.addoption(
+        "--hopper-only",
+        action="store_true",
+        help="The tests marked kernels compile for no other GPU, as when another run does that.",
+    )
 
 
 def pytest_itemcollected(item):
@@ -117,7 +122,7 @@ def running_workers(without_a_gpu, monkeypatch):
 
 
 @pytest.fixture
-def assert_verifies(verifier, pytestconfig):
+def assert_verifies(verifier, pytestconfig, request):
     """All that `kgen verify --thorough` does on this machine must pass.
 
     Without --slow, portable tiles compile only for one GPU of each of the compiler's four paths.
@@ -125,6 +130,8 @@ def assert_verifies(verifier, pytestconfig):
     """
     paths = ("sm_80", "sm_90", "sm_100", "gfx942")
     gpus = [gpu for gpu in GPUS if gpu.architecture in paths or pytestconfig.getoption("--slow")]
+    if request.node.get_closest_marker("kernels") and pytestconfig.getoption("--hopper-only"):
+        gpus = [gpu for gpu in gpus if gpu.architecture == "sm_90"]
     gpus = [] if HAS_GPU else gpus
 
     def check(kernel, **options):

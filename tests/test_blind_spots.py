@@ -117,7 +117,7 @@ FAULTS = {
         "two chunks",
         {"2 * index + half": "2 * (index % 4) + half"},
     ),
-    "chunks after the first": (TRIMUL, "two chunks", {"height + i - top)": "height + i)"}),
+    "chunks after the first": (TRIMUL, "two chunks", {"height + i - i0)": "height + i)"}),
     "a fake of another shape": (
         TRIMUL,
         "each operator does what it declares",

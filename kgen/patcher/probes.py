@@ -5,6 +5,7 @@ once, on the CPU and with random weights, beside its formula in torch. The model
 """
 
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -139,5 +140,6 @@ def mismatch(probe: Callable[[], None]) -> str | None:
 
 def unseen(module: Any) -> Any:
     """Its calls then go straight to its forward, and past any global hook."""
-    vars(module)["_call_impl"] = lambda *given, **named: module.forward(*given, **named)
+    weak = weakref.proxy(module)  # in a cycle, a copy would keep its original's weights alive
+    vars(module)["_call_impl"] = lambda *given, **named: weak.forward(*given, **named)
     return module

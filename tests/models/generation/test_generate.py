@@ -429,11 +429,11 @@ def test_copies_undo_and_del(pair, prompt):
     twin = copy.deepcopy(model)
     for parameter in model.parameters():
         parameter.data.zero_()
-    assert torch.equal(twin.generate(**prompt, **GREEDY), expected) and step_count(patch) == 3
-    assert vars(pickle.loads(pickle.dumps(twin))).keys() == vars(plain).keys()
 
-    gc.disable()
+    gc.disable()  # not even the first call, which probes the model, may leave it in a cycle
     try:
+        assert torch.equal(twin.generate(**prompt, **GREEDY), expected) and step_count(patch) == 3
+        assert vars(pickle.loads(pickle.dumps(twin))).keys() == vars(plain).keys()
         weight = weakref.ref(twin.lm_head.weight)
         del twin
         assert weight() is None
