@@ -1,10 +1,10 @@
 """Times a model's `generate` and its decode step, with and without kernels, inside a worker."""
 
-import math
 import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,17 @@ from kgen.bench.results import COMPILED, TRANSFORMERS, Generation, ModelJob, Mod
 from kgen.kit.errors import KgenError
 from kgen.patcher.decoder import Decoder
 from kgen.patcher.engine import Snapshot, store
-from kgen.patcher.engine.session import Session
+from kgen.patcher.engine.paged.memory import Memory
+from kgen.patcher.engine.paged.runner import PagedDecoder
+from kgen.patcher.engine.paged.scheduler import Scheduler
+from kgen.patcher.engine.session import Session, pool_for
 from kgen.patcher.errors import UnsupportedError
 from kgen.patcher.hf.context import Context
-from kgen.patcher.hf.generation import caches
+from kgen.patcher.hf.generation import caches, lora
 from kgen.patcher.hf.generation.binding import BoundModel
 from kgen.patcher.hf.guard import CACHE_NAMES
+from kgen.patcher.hf.paged.kernels import PagedKernels
+from kgen.patcher.kernels import Kernels
 from kgen.patcher.parts import table_of
 from kgen.planner import building
 from kgen.runtime import features
@@ -66,6 +71,7 @@ def measure_model(job: ModelJob) -> Iterator[ModelRow]:
 
 def snapshot_of(model: Any) -> Snapshot:
     context = Context(JustInTime(), table_of(features.everything(project_root(Path.cwd()))))
+    context.with_adapter = lora.with_adapter
     try:
         if not isinstance(context.part_of(model), Decoder):
             raise UnsupportedError(f"no architecture describes {type(model).__name__}")
@@ -78,41 +84,63 @@ def snapshot_of(model: Any) -> Snapshot:
 
 def open_step(model: Snapshot, prompt: torch.Tensor) -> tuple[Callable[[], float], int]:
     """A clock of the steps just after this prompt, and the bytes that one must read."""
-    (batch, length), tokens, axes = prompt.shape, prompt[:, -1], model.decoder.position_axes
+    paged = len(prompt) > 1 and PagedKernels(Kernels(JustInTime())).snapshot(model)
+    steps = _paged_steps(*paged, prompt) if isinstance(paged, tuple) else _steps(model, prompt)
+
+    def clock() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        with steps() as step:
+            for index in range(-2, _TIMED_STEPS):  # the first two compile and capture
+                if index == 0:
+                    start.record()
+                step()
+            end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1e3 / _TIMED_STEPS
+
+    return clock, step_bytes(model, *prompt.shape)
+
+
+def _steps(model: Snapshot, prompt: torch.Tensor) -> Callable[[], Any]:
+    (batch, length), axes = prompt.shape, model.decoder.position_axes
     outputs = model.module(prompt, logits_to_keep=1, use_cache=True)
     cache = next(outputs[name] for name in CACHE_NAMES if name in outputs)
     session = Session(model, batch, store.rounded(length + 2 * _TIMED_STEPS), key=None)
     positions = prompt.new_full((axes, batch, 1) if axes > 1 else (batch, 1), length)
 
-    def clock() -> float:
+    @contextmanager
+    def steps() -> Iterator[Callable[[], object]]:
         caches.load(session, model, cache, None, positions)
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        for index in range(-2, _TIMED_STEPS):  # the first two compile and capture
-            if index == 0:
-                start.record()
-            session.step(model, tokens, _TIMED_STEPS - index, Counter())
-        end.record()
-        end.synchronize()
+        yield partial(session.step, model, prompt[:, -1], _TIMED_STEPS + 2, Counter())
         caches.unload(session, model, cache, length, keep=True)
-        return float(start.elapsed_time(end)) * 1e3 / _TIMED_STEPS
 
-    return clock, step_bytes(model, batch, length)
+    return steps
+
+
+def _paged_steps(model: Snapshot, paged: PagedDecoder, prompt: torch.Tensor) -> Callable[[], Any]:
+    memory, prompts = Memory(model, paged, None, pool_for(model, None)), [*prompt.cpu().numpy()]
+
+    @contextmanager
+    def steps() -> Iterator[Callable[[], object]]:
+        scheduler = Scheduler(model, memory, prompts, _TIMED_STEPS + 2, Counter())
+        scheduler.advance(prompt[:, -1], dict(enumerate(prompts)))
+        if len(scheduler.running) < len(prompts):
+            raise KgenError(f"the GPU has no room for a batch of {len(prompts)} such prompts")
+        yield partial(scheduler.advance, prompt[:, -1], {})
+
+    return steps
 
 
 def step_bytes(model: Snapshot, batch: int, length: int) -> int:
     """The weights that a step needs, if its tokens choose experts at random, and the states."""
     moved: float = sum(weight.nbytes for weight in model.weights)
     moved -= model.backbone.embed_tokens.weight.nbytes  # of which it reads a few rows
-    for block in model.backbone.modules():
-        if hasattr(block, "experts"):
-            idle = (1 - block.gate.top_k / len(block.gate.weight)) ** batch
-            stacks = (*block.experts.parameters(), *block.experts.buffers())
-            moved -= idle * sum(stack.nbytes for stack in stacks)
-    for mixer, _, settings in model.mixers:
+    layers = zip(model.decoder.layers, model.backbone.layers, model.mixers, strict=True)
+    for layer, module, (mixer, _, settings) in layers:
+        moved -= layer.ffn.idle_bytes(getattr(module, layer.ffn_branch.body), batch)
         tokens = min(settings.window or length, length)
         moved += batch * tokens * mixer.cached_per_token * model.like.itemsize
-        if shape := getattr(mixer, "state_shape", None):  # which is read and written
-            moved += batch * 2 * math.prod(shape) * torch.float32.itemsize
+        moved += batch * 2 * mixer.state_bytes  # which are read and written
     return int(moved)
 
 

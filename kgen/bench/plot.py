@@ -1,10 +1,11 @@
-"""Draws each kernel's speed against its peers."""
+"""Draws each kernel's speed against its peers, or each engine's on some workloads."""
 
 import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from kgen.bench.results import Result
+from kgen.bench.results import ENGINES, WORKLOADS, Result, Served
 from kgen.kit.errors import KgenError
 
 _FORMATS = (".png", ".svg", ".pdf")
@@ -38,6 +39,30 @@ def plot(results: Sequence[Result], gpu: str, path: Path) -> None:
         axes.grid(alpha=0.3)
         if result.peers:
             axes.legend()
+    _save(figure, path)
+
+
+def plot_serving(found: Sequence[Served], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    workloads = list(dict.fromkeys(each.workload for each in found))
+    figure = Figure(figsize=(2.6 * len(workloads) + 0.4, 2.8), layout="constrained")
+    figure.suptitle(title, x=0.01, horizontalalignment="left")
+    for index, workload in enumerate(workloads, start=1):
+        axes = figure.add_subplot(1, len(workloads), index)
+        own = [each for each in found if each.workload == workload]
+        colors = [f"C{ENGINES.index(each.engine)}" for each in own]
+        bars = axes.bar([each.engine for each in own], [each.value for each in own], color=colors)
+        axes.bar_label(bars, [each.shown for each in own])
+        axes.set_title(f"{workload}: {WORKLOADS[workload]}", fontsize=9)
+        axes.tick_params(axis="x", labelsize=9, labelrotation=20 if len(own) > 2 else 0)
+        axes.set_yticks([])
+        axes.margins(y=0.12)
+        axes.spines[["left", "right", "top"]].set_visible(False)
+    _save(figure, path)
+
+
+def _save(figure: Any, path: Path) -> None:
     try:
         figure.savefig(path, dpi=110)
     except OSError as error:

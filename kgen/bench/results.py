@@ -1,4 +1,4 @@
-"""What a benchmark is asked, and what it finds. All times are in microseconds."""
+"""What a benchmark is asked, and what it finds. Times are in microseconds, but for a workload's."""
 
 import statistics
 from collections.abc import Sequence
@@ -11,6 +11,14 @@ from kgen.workspace.project import Kernel
 
 OURS = "kgen"
 TRANSFORMERS, COMPILED = "transformers", "compiled"  # the second with its static cache
+CONTINUOUS, VLLM = "generate_batch", "vllm"  # the first with kgen's kernels
+ENGINES = (OURS, CONTINUOUS, VLLM, TRANSFORMERS)
+WORKLOADS = {
+    "token": "ms a token",
+    "prompt": "ms to the first token",
+    "offline": "tokens a second",
+    "rollouts": "tokens a second",
+}
 
 
 @dataclass(frozen=True)
@@ -90,5 +98,24 @@ class ModelRow:
     prefill_us: dict[str, float]
 
 
+@dataclass(frozen=True)
+class ServingJob:
+    document: Document
+    engine: str
+    workloads: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Served:
+    engine: str
+    workload: str
+    value: float  # in the workload's unit
+
+    @property
+    def shown(self) -> str:
+        return f"{self.value:,.0f}" if self.value >= 100 else f"{self.value:.2f}"
+
+
 perform = InWorker("kgen.bench.measure:measure")
 perform_model = InWorker("kgen.bench.generation:measure_model")
+perform_serving = InWorker("kgen.bench.serving:serve")

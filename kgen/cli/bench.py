@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from kgen.bench import plot
-from kgen.bench.results import OURS, Job, Limits, ModelJob, Result, perform
-from kgen.cli import bench_model, common
+from kgen.bench.results import OURS, WORKLOADS, Job, Limits, ModelJob, Result, perform
+from kgen.cli import bench_model, bench_serving, common
 from kgen.kit import files
 from kgen.kit.errors import KgenError, quote
 from kgen.planner import config
@@ -40,6 +40,13 @@ _CLOCKS = {
 @click.option("--dtype", help="With --model, in place of its own.")
 @click.option("--context", type=click.IntRange(1, 2**20), default=512, help="Tokens in its prompt.")
 @click.option("--tokens", type=click.IntRange(2, 2**20), default=256, help="Tokens to generate.")
+@click.option(
+    "--workload",
+    "workloads",
+    multiple=True,
+    type=click.Choice(WORKLOADS),
+    help="With --model, time these requests beside vLLM instead. May be repeated.",
+)
 @common.timeout_option
 def bench(
     names: tuple[str, ...],
@@ -53,24 +60,29 @@ def bench(
     dtype: str | None,
     context: int,
     tokens: int,
+    workloads: tuple[str, ...],
     timeout: float,
 ) -> None:
     """Time the generated files, or a whole model, beside their peers and the GPU's limits."""
+    if plot_path:
+        plot.check_can_plot(plot_path)
     if model is not None:
-        if names or plot_path or peer_files or manifest_path:
-            raise KgenError("--model takes no kernels, --manifest, --plot or --peer")
+        if names or peer_files or manifest_path:
+            raise KgenError("--model takes no kernels, --manifest or --peer")
+        if (sizes and workloads) or (plot_path and not workloads):
+            raise KgenError("with --model, a --workload takes no --sizes, and --plot needs one")
         document, batches = config.read(model, dtype), _parse_sizes(sizes) or [1]
+        if workloads:
+            return bench_serving.run(document, workloads, without, as_json, plot_path, timeout)
         return bench_model.run(
             ModelJob(document, batches, context, tokens, without), as_json, timeout
         )
-    if dtype is not None:
-        raise KgenError("--dtype describes a model; name one with --model")
+    if dtype is not None or workloads:
+        raise KgenError("--dtype and --workload are for a model; name one with --model")
     kernels = project.select_on_disk(manifest_path, names)
     jobs = [Job(kernel, _parse_sizes(sizes), peer_files, without) for kernel in kernels]
     for path in peer_files:
         files.read_text(path)
-    if plot_path:
-        plot.check_can_plot(plot_path)
 
     results = []
     with Worker("gpu", timeout) as worker:

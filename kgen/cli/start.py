@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -30,6 +31,14 @@ _BEYOND_PAIRS = "all but its triangle modules and narrow transitions"
     is_flag=True,
     help="Add kernels for single modules, which serve layers that have a hook or an adapter.",
 )
+@click.option("--paged", is_flag=True, help="Add the paged cache, for many sequences at once.")
+@click.option(
+    "--lora",
+    "lora_rank",
+    type=click.IntRange(1, 256),
+    metavar="RANK",
+    help="Add the kernels with which generate reads a LoRA that is not merged.",
+)
 @click.option("--target", multiple=True, metavar="GPU", help="May be repeated. [default: h100]")
 def init(
     model: str | None,
@@ -38,18 +47,21 @@ def init(
     dtype: str | None,
     trains: bool,
     fallbacks: bool,
+    paged: bool,
+    lora_rank: int | None,
     target: tuple[str, ...],
 ) -> None:
     """Write a kgen.toml here: a commented starter, or the kernels of a model."""
     starter.require_no_manifest(Path.cwd())
-    if model is None and (revision or tp or dtype or trains or fallbacks):
+    if model is None and (revision or tp or dtype or trains or fallbacks or paged or lora_rank):
         raise KgenError("all options but --target are for a --model; name one")
     if trains and (tp or 1) > 1:
         raise KgenError("--training is not for --tp; DDP and FSDP2 need no other kernels")
     if model is None:
         path = starter.write_manifest(Path.cwd(), starter.EXAMPLE, target)
     else:
-        entries, architectures, left = _plan(model, dtype, revision, tp or 1, trains, fallbacks)
+        options = (tp or 1, trains, fallbacks, paged, lora_rank)
+        entries, architectures, left = _plan(model, dtype, revision, *options)
         path = starter.write_manifest(Path.cwd(), entries, target, architectures)
         if left:
             click.echo(f"left without kernels: {', '.join(left)}")
@@ -57,7 +69,7 @@ def init(
 
 
 def _plan(
-    source: str, dtype: str | None, revision: str | None, ranks: int, trains: bool, fallbacks: bool
+    source: str, dtype: str | None, revision: str | None, ranks: int, trains: bool, *others: Any
 ) -> tuple[Sequence[starter.Entry], Sequence[str], Sequence[str]]:
     """The entries, the architectures, and what gets no kernel."""
     # A checkout of a protein model may have its name, but no config.json.
@@ -69,9 +81,9 @@ def _plan(
         if (protein := proteins.configured(document)) is None:
             from kgen.planner import kernels  # it needs torch
 
-            return kernels.plan(document, Path.cwd(), ranks, trains, fallbacks)
-    if ranks > 1:
-        raise KgenError(f"--tp is not for {source}")
+            return kernels.plan(document, Path.cwd(), kernels.Options(ranks, trains, *others))
+    if ranks > 1 or any(others[1:]):
+        raise KgenError(f"--tp, --paged and --lora are not for {source}")
     return proteins.entries(protein, trains), [], [_BEYOND_PAIRS]
 
 

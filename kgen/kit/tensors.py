@@ -69,6 +69,18 @@ def integers(low: int, end: int) -> Values:
     )
 
 
+@functools.cache
+def listed(*numbers: int) -> Values:
+    """The first of these, in order."""
+    return lambda empty, _: (
+        torch.tensor(numbers[: empty.numel()]).view(empty.shape).to(empty.device)
+    )
+
+
+def shuffled(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    return torch.randperm(empty.numel(), generator=generator, device=empty.device).view(empty.shape)
+
+
 def random_words(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     """For a packed type: every bit of an int32."""
     return integers(-(2**31), 2**31)(empty, generator)

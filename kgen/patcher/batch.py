@@ -25,3 +25,8 @@ class Batch(NamedTuple):
     past: Past | None = None  # None if the sequences begin here
     counts: torch.Tensor | None = None  # of each one's tokens before any padding, in a prefill
     is_padding: torch.Tensor | None = None  # for each of the final tokens, if some may follow it
+
+    def last_tokens(self, x: torch.Tensor) -> torch.Tensor:
+        if self.counts is None:
+            return x
+        return x.view(self.sequences, self.tokens, -1)[:, self.counts[:1] - 1].flatten(1)

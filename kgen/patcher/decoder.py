@@ -1,13 +1,12 @@
 """A language model: its embedding, its layers and its head, as one forward over packed tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from .batch import Batch
 from .errors import UnsupportedError
 from .kernels import Launch
 from .layer import Layer
@@ -15,7 +14,6 @@ from .linear.projection import Projection
 from .linear.sharded import Columns
 from .norm import RMSNorm
 from .parts import Binder, Part
-from .state import State
 
 
 class Scaling(NamedTuple):
@@ -57,16 +55,15 @@ class Decoder(Part):
         self.head = Projection(binder, "lm_head", norm=self.norm, split=Columns(gathers=True))
         self.sampling = binder.kernel("sampling", "the next token", True, vocab_size=self.head.n)
 
-    def forward(
-        self, launch: Launch, model: Any, ids: torch.Tensor, states: Sequence[State], batch: Batch
-    ) -> torch.Tensor:
-        """The logits after each sequence."""
-        backbone, scaling = model.get_submodule(self.backbone), self.scaling(model)
+    def forward(self, launch: Launch, model: Any, ids: Any, states: Any, batch: Any) -> Any:
+        """The hidden state after each sequence. `batch` says which of the tokens are whose."""
+        backbone, scale = model.get_submodule(self.backbone), self.scaling(model).embedding
         x = backbone.embed_tokens(ids)
-        x = x if scaling.embedding == 1 else x * scaling.embedding
+        x = x if scale == 1 else x * scale
         for layer, module, state in zip(self.layers, backbone.layers, states, strict=True):
             x = layer.forward(launch, module, x, state, batch)
-        if batch.counts is not None:
-            last = batch.counts[:1] - 1
-            x = x.view(batch.sequences, batch.tokens, -1).index_select(1, last).flatten(1)
-        return scaling.apply(self.head(launch, model, x, backbone.norm.weight))
+        return batch.last_tokens(x)
+
+    def logits(self, launch: Launch, model: Any, x: torch.Tensor) -> torch.Tensor:
+        norm = model.get_submodule(self.backbone).norm.weight
+        return self.scaling(model).apply(self.head(launch, model, x.to(norm.dtype), norm))

@@ -26,11 +26,20 @@ class Folder(NamedTuple):
         return self.has("gemm", "quantized_gemm", without=fused)
 
 
+def _pages(folder: Folder) -> bool:
+    return "decoder" in folder.modules and folder.has("prefill_attention")
+
+
 FEATURES: dict[str, Callable[[Folder], bool]] = {
     "architectures.common": lambda f: "layer" in f.modules or f.has_single_gemms,
     "linear.packed": lambda f: f.has("quantized_gemm"),
     "ffn.packed_experts": lambda f: f.has("moe") and is_quantized(f),
     "hf.modules.own": lambda f: "hf.modules.own" in f.modules,
+    "linear.lora": lambda f: f.has("lora"),
+    "hf.generation.lora": lambda f: f.has("lora") and "decoder" in f.modules,
+    "mixers.paged_attention": _pages,
+    "mixers.paged_delta_net": lambda f: _pages(f) and "hybrid" in f.modules,
+    "hf.paged": _pages,
     "hf.generation.generate": lambda f: "decoder" in f.modules,
     "hf.layers": lambda f: "layer" in f.modules,
     "hf.delta_net.layers": lambda f: "hybrid" in f.modules,

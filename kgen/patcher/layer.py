@@ -51,9 +51,7 @@ class Layer(Part):
             if binder[path].path not in binder.binding.claims:
                 raise UnsupportedError(f"no part stands for its {path}, a {type(module).__name__}")
 
-    def forward(
-        self, launch: Launch, layer: Any, x: torch.Tensor, state: State, batch: Batch
-    ) -> Any:
+    def forward(self, launch: Launch, layer: Any, x: Any, state: State, batch: Batch) -> Any:
         projected = self.project(launch, layer, x)
         mixed = self.mixer.mix(launch, self.mixer_of(layer), projected, state, batch)
         return self.finish(launch, layer, x, mixed)
@@ -68,12 +66,19 @@ class Layer(Part):
 
     def finish(self, launch: Launch, layer: Any, x: torch.Tensor, mixed: torch.Tensor) -> Any:
         """All that comes after it."""
-        first, second = self.mixer_branch, self.ffn_branch
-        y = self.mixer.output(launch, self.mixer_of(layer), mixed, None if first.after else x)
-        x = self._added(launch, layer, first, x, y)
-        module, norm = layer._modules[second.body], _weight(layer, second.before)
-        y = self.ffn.forward(launch, module, x, norm, None if second.after else x)
-        return self._added(launch, layer, second, x, y)
+        x = self.add_mixed(launch, layer, mixed, x)
+        return self.add_ffn(launch, layer, x, x)
+
+    def add_mixed(self, launch: Launch, layer: Any, mixed: torch.Tensor, residual: Any) -> Any:
+        after = self.mixer_branch.after
+        y = self.mixer.output(launch, self.mixer_of(layer), mixed, None if after else residual)
+        return launch(self._adds[after], y, residual, _weight(layer, after)) if after else y
+
+    def add_ffn(self, launch: Launch, layer: Any, x: torch.Tensor, residual: Any) -> Any:
+        body, before, after, _ = self.ffn_branch
+        module, norm = layer._modules[body], _weight(layer, before)
+        y = self.ffn.forward(launch, module, x, norm, None if after else residual)
+        return launch(self._adds[after], y, residual, _weight(layer, after)) if after else y
 
     def finish_unfused(self, layer: Any, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         """From the mixer's output `y` on, with the layer's own modules and without dropout."""
@@ -121,11 +126,6 @@ class Layer(Part):
             binder[branch.dropout].bind(Dropout)
         norm = binder[branch.before].bind(RMSNorm) if branch.before else None
         return binder[branch.body].bind(kind, norm, None if branch.after else alpha)
-
-    def _added(self, launch: Launch, layer: Any, branch: Branch, x: Any, y: Any) -> Any:
-        """With no norm in between, the body's own kernel has added `x` already."""
-        name = branch.after
-        return launch(self._adds[name], y, x, _weight(layer, name)) if name else y
 
 
 class _Recorder(nn.Module):

@@ -1,5 +1,6 @@
 """A model's manifest entries, from a dry run of `kgen.patch` on the meta device."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,13 +11,17 @@ import torch
 
 from kgen.kit.dtypes import DType
 from kgen.kit.errors import KgenError, within
+from kgen.patcher.decoder import Decoder
+from kgen.patcher.engine.paged.runner import PagedDecoder
 from kgen.patcher.errors import UnsupportedError
 from kgen.patcher.features import FEATURES
 from kgen.patcher.hf.context import Context
+from kgen.patcher.hf.generation import adapters
 from kgen.patcher.hf.walk import Walk
 from kgen.patcher.kernels import Entry as Keys
 from kgen.patcher.kernels import Found, KernelSet
 from kgen.patcher.layer import Layer
+from kgen.patcher.linear.lora import Adapter
 from kgen.patcher.parts import Binder, Table, find, table_of
 from kgen.patcher.report import Patch
 from kgen.planner import building, random_weights
@@ -35,10 +40,16 @@ class Plan(NamedTuple):
     left: Sequence[str] = ()  # what gets no kernel
 
 
-def plan(
-    document: Document, root: Path, ranks: int = 1, trains: bool = False, fallbacks: bool = False
-) -> Plan:
-    """`ranks` GPUs share each GEMM. `fallbacks` adds kernels for the modules of whole layers."""
+class Options(NamedTuple):
+    ranks: int = 1  # the GPUs that share each GEMM
+    trains: bool = False
+    fallbacks: bool = False  # with kernels for the modules of whole layers
+    paged: bool = False
+    lora_rank: int | None = None
+
+
+def plan(document: Document, root: Path, options: Options) -> Plan:
+    ranks, trains, fallbacks, paged, lora_rank = options
     model, described = building.build(document, "meta"), features.described(root)
     if document.quant_config:
         with within(document.source):
@@ -63,6 +74,11 @@ def plan(
         run.walk(*_WHOLE, *single, remark="If their orders differ: ")
     if trains:
         _add_training(run, document)
+    if paged or lora_rank:
+        if "generate" not in whole.swapped:
+            reason = whole.left.get("generate", "it does not generate")
+            raise KgenError(f"--paged and --lora are not for this {document.model_type}: {reason}")
+        _add_to_the_loop(run, document, options)
     _add_transposed(run, document)
     if not run.entries:
         raise KgenError(f"{document.source}: has no norm or linear layer that a kernel serves")
@@ -150,6 +166,42 @@ def _add_training(run: _DryRun, document: Document) -> None:
             out_dtype = DType.FLOAT32 if "rounding" in keys else keys["dtype"]
             dtypes = {"weight_dtype": DType.FLOAT32, "out_dtype": out_dtype}
             run.add("Training: the norms after a branch, under autocast", keys | dtypes)
+
+
+def _add_to_the_loop(run: _DryRun, document: Document, options: Options) -> None:
+    """LoRA may be on every projection of the layers, or on those that peft takes by default."""
+    try:
+        decoder = run.binder(run.model).bind(Decoder)
+        uses = dict(PagedDecoder(decoder).kernels) if options.paged else {}
+        for names in (None, ("q_proj", "v_proj", "qkv_proj")) if options.lora_rank else ():
+            view = _with_adapters(run.model, f"{decoder.backbone}.layers.", options, names)
+            (binder := run.binder(view)).bind(Decoder)
+            uses |= binder.binding.kernels
+    except UnsupportedError as reason:
+        raise KgenError(
+            f"--paged and --lora are not for this {document.model_type}: {reason}"
+        ) from None
+    planned = set(run.entries)
+    for wanted, use in uses.items():
+        if (
+            run.find(**(keys := json.loads(wanted) | {"dtype": str(document.dtype)})).name
+            not in planned
+        ):
+            run.add(_any_layer(use), keys)
+
+
+def _with_adapters(module: Any, within: str, options: Options, names: Any, path: str = "") -> Any:
+    """A view as `generate` makes of a peft model, whose adapters are float32."""
+    if isinstance(module, torch.nn.Linear):
+        if not path.startswith(within) or (names and path.split(".")[-2] not in names):
+            return module
+        A = torch.empty(options.lora_rank or 0, module.in_features, device="meta")
+        return adapters.with_children(module, {"lora": Adapter(A, A, 1.0)})
+    children = module.named_children()
+    views = {
+        n: _with_adapters(child, within, options, names, f"{path}{n}.") for n, child in children
+    }
+    return adapters.with_children(module, views)
 
 
 def _add_transposed(run: _DryRun, document: Document) -> None:

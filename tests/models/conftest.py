@@ -144,3 +144,8 @@ def vendored(tmp_path, monkeypatch):
 def no_gradients():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def small_pages(monkeypatch):
+    monkeypatch.setattr("kgen.patcher.mixers.paged_attention.PAGE_SIZE", 16)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from architectures import HYBRID
-from generating import EVERYTHING, GREEDY, cache_of, transformers, with_cache
+from generating import EVERYTHING, GREEDY, cache_of, left_padded, transformers, with_cache
 from support import run_ranks
 from torch.overrides import TorchFunctionMode
 
@@ -283,3 +283,23 @@ def test_after_4096_steps_bfloat16_is_as_near_float64_as_transformers_own(tiny_m
     ours = torch.cat(model.generate(text[:, :3], **options).logits[-64:])
     assert (ours - truth).norm() <= 1.5 * (theirs - truth).norm()
     assert steps(patch) == 4096
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe_text", "qwen3_next"])
+def test_many_rows_share_and_give_up_their_slots(model_type, pair, device, monkeypatch):
+    """A prompt spans two forwards, and a callback's hook then hands all to transformers' cache."""
+    monkeypatch.setattr("kgen.patcher.engine.paged.scheduler.CHUNK", 6)
+    model, patch, plain = pair(model_type)
+    patch.strict, seen = False, {model: [], plain: []}
+    options = left_padded([[5], range(7, 15), range(7, 15)], device) | {"max_new_tokens": 4}
+    for each, scores in seen.items():
+
+        def process(ids, found, each=each, scores=scores):
+            scores.append(found[1:] if ids.shape[1] > 8 else found)
+            if ids.shape[1] == 10:
+                each.model.norm.register_forward_hook(lambda *_: None)
+            return found + 100 * torch.eye(3, 96, device=device).roll(ids.shape[1], 1)
+
+        each.generate(**options, logits_processor=[process], eos_token_id=8)
+    assert_close(*seen.values())
+    assert steps(patch) == 2 and any("page_table" in name for name in patch.calls)

@@ -27,15 +27,6 @@ _LONGEST_TESTED = 300  # tokens in a row of most cases, however long its cache i
 
 
 @functools.cache
-def _listed(*numbers: int) -> Values:
-    return lambda empty, _: torch.tensor(numbers[: len(empty)], device=empty.device)
-
-
-def _shuffled(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    return torch.randperm(len(empty), generator=generator, device=empty.device)
-
-
-@functools.cache
 def _nan_beyond(slot: int) -> Values:
     """For either layout, since a contiguous cache has its slots where a paged one has its heads."""
 
@@ -78,12 +69,13 @@ class AttentionHarness(SignatureHarness):
         page_size = p.page_size or 1
         pages, counts = batch * -(-context // page_size), [-(-n // page_size) for n in lengths]
         axes = {"batch": batch, "capacity": context, "pages": pages, "entries": pages, "table": 50}
+        axes |= {"entries": -(-context // page_size)} if p.page_table else {}
         values = {
-            "starts": _listed(*(row * starts for row in range(batch))),
-            "lengths": _listed(*lengths),
-            "kv_indptr": _listed(*(sum(counts[:row]) for row in range(batch + 1))),
-            "kv_indices": _shuffled,
-            "kv_last_page_len": _listed(*((n - 1) % page_size + 1 for n in lengths)),
+            "starts": kinds.listed(*(row * starts for row in range(batch))),
+            "lengths": kinds.listed(*lengths),
+            "kv_indptr": kinds.listed(*(sum(counts[:row]) for row in range(batch + 1))),
+            **dict.fromkeys(("kv_indices", "page_table"), kinds.shuffled),
+            "kv_last_page_len": kinds.listed(*((n - 1) % page_size + 1 for n in lengths)),
             "query_scales": kinds.normal(mean=1.0, scale=0.2),
         }
         return Recipe(p.signature, {**p.signature.sizes, **axes}, values)
@@ -129,18 +121,26 @@ class AttentionHarness(SignatureHarness):
                 "shared pages": (5, 0, 5, 3, 5, 0, 2, 7),
                 "pages outside the cache": (5, -1, 8, 3, 2**30, 0, 2, -7),
             }.items():
-                yield self.case(name, some.but(values={"kv_indices": _listed(*pages)}))
+                yield self.case(name, some.but(values={self._pages: kinds.listed(*pages)}))
+            if p.page_table:
+                strays = {"lengths": kinds.listed(2**30, -1)}
+                yield self.case("stray lengths", some.but(values=strays))
         else:
             yield self.case("a cache that has wrapped around", rows([451, 150, 151], 150))
             unwritten = dict.fromkeys(("k_cache", "v_cache"), _nan_beyond(70 - p.append))
             yield self.case("NaN beyond the rows", rows([70, 5], 150).but(values=unwritten))
-            strays = {"starts": _listed(-5, 2**30, 3), "lengths": _listed(9, 9, -1)}
+            strays = {"starts": kinds.listed(-5, 2**30, 3), "lengths": kinds.listed(9, 9, -1)}
             yield self.case("stray starts and lengths", rows([9] * 3, 20).but(values=strays))
 
     def own_promises(self) -> Iterator[Promise]:
         yield Promise("a negative window or soft cap is refused", self._negative_options)
         far = self._far_pages if self.parameters.paged else self._far_rows
         yield Promise("a cache past 2^31 elements", far, Reach.THOROUGH)
+
+    @property
+    def _pages(self) -> str:
+        """The argument that lists them."""
+        return "page_table" if self.parameters.page_table else "kv_indices"
 
     def _negative_options(self, module: Implementation, tensors: Tensors) -> None:
         arguments = self.recipe(2).arguments(tensors)
@@ -157,7 +157,7 @@ class AttentionHarness(SignatureHarness):
     def _far_pages(self, module: Implementation, tensors: Tensors) -> None:
         near = self.recipe(2).arguments(tensors)
         skipped = 2**31 // near["k_cache"][0].numel()
-        far = {"kv_indices": near["kv_indices"] + skipped}
+        far = {self._pages: near[self._pages] + skipped}
         for name in ("k_cache", "v_cache"):
             pages, *page = near[name].shape
             far[name] = near[name].new_empty(skipped + pages, *page)

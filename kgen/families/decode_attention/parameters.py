@@ -1,7 +1,8 @@
 """What one step of attention over a cache computes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import permutations
 
 from kgen.families.rope.parameters import ROPE_HELP, RopeParameters
 from kgen.kit import fields
@@ -18,6 +19,10 @@ def _index(axes: str, along: str) -> Tensor:
 class AttentionParameters(RopeParameters):
     rope: str = fields.choice(ROPE_HELP, "none", "halves", "pairs", affects_speed=False)
     page_size: int = fields.integer("Tokens in a page; 0 for a contiguous cache.", 0, 4096, 0)
+    page_table: bool = fields.flag(
+        "Take a table with a row of pages for each sequence, in place of their packed lists.",
+        quiet=True,
+    )
     append: bool = fields.flag(
         "Take the new token's key and value beside its query, and write them to the cache.",
         affects_speed=False,
@@ -41,6 +46,8 @@ class AttentionParameters(RopeParameters):
         for name, is_set in {"rope": self.rotates, "qk_norm": self.normalizes}.items():
             if is_set and not self.append:
                 raise KgenError(f"{name}: needs append, since it also changes the new key")
+        if self.page_table and not self.paged:
+            raise KgenError("page_table: needs a page_size")
         if self.output_gate and not self.append:
             raise KgenError("output_gate: needs append, since the gates come in qkv")
         if not self.rotates and (self.query_scales or self.rotary_dim != self.head_dim):
@@ -70,6 +77,9 @@ class AttentionParameters(RopeParameters):
         """What says where a row's tokens lie."""
         if not self.paged:
             return dict.fromkeys(("starts", "lengths"), _index("batch", "capacity"))
+        if self.page_table:
+            lengths = _index("batch", "PAGE_SIZE")
+            return {"page_table": _index("batch entries", "pages"), "lengths": lengths}
         last = {"kv_last_page_len": _index("batch", "PAGE_SIZE")} if self.page_size > 1 else {}
         pages = {
             "kv_indptr": _index("batch+1", "entries"),
@@ -97,6 +107,9 @@ class AttentionParameters(RopeParameters):
             sizes["PAGE_SIZE"], axes = self.page_size, "pages PAGE_SIZE KV_HEADS HEAD_DIM"
         cache = Tensor(axes, self.dtype, role="state" if self.append else "read", strided=True)
         arguments |= {"k_cache": cache, "v_cache": cache}
+        if self.page_table:  # transformers keeps the pages of both in one tensor, in turns
+            for name, other in permutations(("k_cache", "v_cache")):
+                arguments[name] = replace(cache, may_overlap=(other,))
         arguments |= self.indices | self.rotary_tables | self.norm_weights
         arguments["sm_scale"] = Scalar(float, example=round(self.head_dim**-0.5, 3))
         arguments |= {"window": Scalar(int, 0), "soft_cap": Scalar(float, 0.0)}

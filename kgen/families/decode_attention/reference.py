@@ -65,9 +65,13 @@ class Reference:
             first = min(max(int(given["starts"][row]), end - window, end - capacity, 0), end)
             slots = torch.arange(first, end, device=cache.device) % max(capacity, 1)
             return (torch.full_like(slots, row), slice(None), slots), first < end
-        pages = given["kv_indices"][given["kv_indptr"][row] : given["kv_indptr"][row + 1]]
-        last = int(given["kv_last_page_len"][row]) if p.page_size > 1 else 1
-        end = (len(pages) - 1) * p.page_size + last if len(pages) else 0
+        if p.page_table:
+            pages = given["page_table"][row]
+            end = min(max(int(given["lengths"][row]), 0), len(pages) * p.page_size)
+        else:
+            pages = given["kv_indices"][given["kv_indptr"][row] : given["kv_indptr"][row + 1]]
+            last = int(given["kv_last_page_len"][row]) if p.page_size > 1 else 1
+            end = (len(pages) - 1) * p.page_size + last if len(pages) else 0
         tokens = torch.arange(max(end - window, 0), end, device=cache.device)
         pages = pages[tokens // p.page_size]
         exists = (pages >= 0) & (pages < len(cache))
@@ -98,6 +102,6 @@ class Builtin:
         p, keys, values = self._parameters, *arguments[:2]
         q = q.view(len(q), -1, 1, p.head_dim)[:, : p.heads]
         if p.paged:
-            pages = arguments[3].view(len(q), -1)
+            pages = arguments[2 if p.page_table else 3].view(len(q), -1)
             keys, values = (cache[pages].flatten(1, 2).transpose(1, 2) for cache in (keys, values))
         return F.scaled_dot_product_attention(q, keys, values, scale=arguments[-1], enable_gqa=True)

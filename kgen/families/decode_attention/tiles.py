@@ -1,6 +1,6 @@
 """How a cache's tokens are spread over programs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -20,13 +20,21 @@ class Tile:
     pdl: bool = pdl_field()
 
 
+# A table's width says little about its rows, so only their number counts.
+_TABLE_BUCKETS = (
+    Bucket((4, None), ((1, 1024), (4, 2048))),
+    Bucket((32, None), ((16, 1024), (32, 1024))),
+    Bucket((None, None), ((64, 1024), (192, 768))),
+)
+
+
 class AttentionStage(Stage[Tile]):
     """The first bucket is bound by a program's latency, and the others by the memory."""
 
     name = "attention"
     tile_type = Tile
     axes = ("batch", "context")
-    buckets = (
+    buckets: Sequence[Bucket] = (
         Bucket((4, 4096), ((1, 512), (2, 2048))),
         Bucket((None, 4096), ((16, 512), (64, 2048))),
         Bucket((None, None), ((1, 32_768),)),
@@ -34,6 +42,7 @@ class AttentionStage(Stage[Tile]):
 
     def __init__(self, parameters: AttentionParameters) -> None:
         self._parameters = parameters
+        self.buckets = _TABLE_BUCKETS if parameters.page_table else self.buckets
         self._row_bytes = parameters.variables["padded_dim"] * parameters.dtype.itemsize
 
     def heuristic(self, target: Target, bucket: Bucket) -> Tile:

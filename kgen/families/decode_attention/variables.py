@@ -9,11 +9,13 @@ from kgen.kit.family import next_power_of_two
 def variables(p: AttentionParameters) -> dict[str, Any]:
     found, tensors = p.variables, p.signature.tensors
     # The lengths of the axes that an index must stay within, and where to find each.
-    limits = {"pages": "len(k_cache)", "entries": "len(kv_indices)"}
+    entries = "page_table.shape[1]" if p.page_table else "len(kv_indices)"
+    limits = {"pages": "len(k_cache)", "entries": entries}
     limits = limits if p.paged else {"capacity": "k_cache.shape[2]"}
     bounds = limits | ({"table": "len(cos)"} if p.rotates else {})
     return found | {
         "paged": p.paged,
+        "has_table": p.page_table,
         "group": p.group,
         "width": p.width,
         "query_heads": "2 * HEADS" if p.output_gate else "HEADS",

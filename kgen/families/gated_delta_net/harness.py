@@ -27,11 +27,6 @@ _COUNTS, _PASTS = (5, 2, 1, 70), (11, 0, 2, 64, 1)  # of the sequences of most c
 
 
 @functools.cache
-def _listed(*numbers: int) -> Values:
-    return lambda empty, _: torch.tensor(numbers[: len(empty)], device=empty.device)
-
-
-@functools.cache
 def _with_rows(value: float, *rows: int) -> Values:
     def values(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
         empty.normal_(generator=generator)[list(rows)] = value
@@ -152,7 +147,7 @@ class DeltaNetHarness(SignatureHarness):
 
     def _step_traps(self) -> dict[str, Recipe]:
         p, young = self.parameters, self._step([0, 1, 2, 9])
-        strays = {"slots": _listed(-1, 5, 2, 1), "lengths": _listed(4, 4, 0, 4)}
+        strays = {"slots": kinds.listed(-1, 5, 2, 1), "lengths": kinds.listed(4, 4, 0, 4)}
         return {
             "the first tokens": young,
             "a first token over NaN": self._over_nan(self._step([0, 0])),
@@ -175,7 +170,7 @@ class DeltaNetHarness(SignatureHarness):
             "first tokens over NaN": self._over_nan(self._prefill([2, 9], [0, 0])),
             "in place": short.but(lengths={"ring": p.taps, "copies": 1}),
             "a long ring": short.but(lengths={"ring": 19, "copies": 3}),
-            "stray slots": short.but(values={"slots": _listed(-1, 4, 2)}),
+            "stray slots": short.but(values={"slots": kinds.listed(-1, 4, 2)}),
             "no tokens": self._prefill([0, 0], [0, 3], gap=0),
             "many empty sequences": self._prefill([*[0] * 129, 2], [1] * 130, gap=0),
             "a weak decay": long.but(values=weak),
@@ -196,15 +191,15 @@ class DeltaNetHarness(SignatureHarness):
         lengths = [past + count for past, count in zip(pasts, counts, strict=True)]
         return self._of(self.parameters.prefill, lengths, shrunk).but(
             lengths={"tokens": tokens, "sequences": len(counts)},
-            values={"starts": _listed(*starts), "counts": _listed(*counts)},
+            values={"starts": kinds.listed(*starts), "counts": kinds.listed(*counts)},
         )
 
     def _of(self, signature: Signature, lengths: Sequence[int], shrunk: bool) -> Recipe:
         """The decay is weak enough that a wrong state still shows a chunk later."""
         axes = {"slots": len(lengths) + 1, "ring": max(self.parameters.taps + 1, 6), "copies": 2}
         values = {
-            "slots": _listed(*range(len(lengths), 0, -1)),
-            "lengths": _listed(*lengths),
+            "slots": kinds.listed(*range(len(lengths), 0, -1)),
+            "lengths": kinds.listed(*lengths),
             "state": kinds.normal(scale=0.3),
             "conv_weight": kinds.normal(scale=0.5),
             "A_log": kinds.normal(mean=-3.5),

@@ -26,7 +26,7 @@ class Gemm(Family[GemmParameters]):
     backward_template = backward.TEMPLATE
     kernel_templates = tuple(
         f"gemm/{name}.py.jinja"
-        for name in ("scheduler", "loaders", "panels", "loop", "epilogues", "kernels")
+        for name in ("scheduler", "loaders", "panels", "loop", "activation", "epilogues", "kernels")
     )
 
     def stages(self, parameters: GemmParameters) -> Sequence[Stage[Any]]:

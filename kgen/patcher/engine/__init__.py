@@ -18,6 +18,7 @@ class Snapshot(NamedTuple):
     module: Any
     kernels: dict[str, Found]
     like: torch.Tensor  # a weight in the activations' dtype
+    dtype: torch.dtype  # of its products, which autocast may make another
     weights: list[torch.Tensor]  # all that a step reads
     mixers: list[tuple[Mixer, Any, Settings]]  # of each layer, with its module
     group: Any  # of the processes that share its weights, if there are several

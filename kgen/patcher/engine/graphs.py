@@ -53,6 +53,11 @@ class Pool:
         self._anchor = Capture()  # a pool ends with its last graph
         self._anchor.record(partial(torch.zeros, 1, device=device), self)
 
+    def release(self) -> None:
+        self._anchor.release()
+        with CAPTURE_LOCK:
+            torch.cuda.empty_cache()
+
 
 class Graph:
     def __init__(self, pool: Pool | None) -> None:

@@ -32,7 +32,7 @@ class Session:
     def __init__(
         self, model: Snapshot, rows: int, capacity: int, key: object, pool: Pool | None = None
     ) -> None:
-        self.capacity, self.key, self.pool = capacity, key, _pool_for(model, pool)
+        self.capacity, self.key, self.pool = capacity, key, pool_for(model, pool)
         zeros, windows = model.like.new_zeros, {settings.window for *_, settings in model.mixers}
         self._starts = {window: zeros(rows, dtype=torch.int32) for window in windows}
         self._counters = zeros(2, rows, dtype=torch.int32)  # lengths, and entries of the tables
@@ -122,7 +122,8 @@ class Session:
     def _forward(self, model: Snapshot, forward: _Forward, launch: Launch) -> torch.Tensor:
         if forward is self._step:
             self._counters.add_(1)  # mixers read these early, but the embedding settles them
-        return model.decoder.forward(launch, model.module, forward.ids, self.states, forward.batch)
+        x = model.decoder.forward(launch, model.module, forward.ids, self.states, forward.batch)
+        return model.decoder.logits(launch, model.module, x)
 
 
 def _fill_tables(model: Snapshot, batch: Batch, positions: torch.Tensor, room: int) -> None:
@@ -139,7 +140,7 @@ def _fill_tables(model: Snapshot, batch: Batch, positions: torch.Tensor, room: i
             table[:, : values.shape[1]] = values
 
 
-def _pool_for(model: Snapshot, last: Pool | None) -> Pool | None:
+def pool_for(model: Snapshot, last: Pool | None) -> Pool | None:
     """None where nothing can be captured. Of the back ends, only NCCL runs within a graph."""
     like, group = model.like, model.group
     if not like.is_cuda or (group is not None and "nccl" not in dist.get_backend(group)):

@@ -21,5 +21,8 @@ class FeedForward(Part, ABC):
     ) -> Any:
         """`residual + alpha * module(norm(x))`, where `norm` is a weight. Each may be None."""
 
+    def idle_bytes(self, module: Any, tokens: int) -> float:
+        return 0  # of its weights, which a step of this many tokens is not expected to read
+
     @abstractmethod
     def probe(self, module: Any) -> None: ...

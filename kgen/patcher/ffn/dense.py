@@ -53,7 +53,7 @@ class GatedMlp(FeedForward):
         if self.gating.n != 2 * self._down.k:
             raise UnsupportedError("its projections do not fit together in size")
         # A shared expert has neither a norm nor an add, and is too narrow to gain from this.
-        takes_fp8 = self.gating.linear.takes_fp8 and self._down.linear.takes_fp8
+        takes_fp8 = all(p.linear.takes_fp8 and not p.adapters for p in (self.gating, self._down))
         if takes_fp8 and self.gating.is_gated and not binder.path.endswith("shared_expert"):
             gating = self.gating.for_many_rows(binder, fp8_output=True)
             self._fp8 = gating, self._down.for_many_rows(binder, fp8_input=True)

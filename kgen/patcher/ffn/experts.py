@@ -107,6 +107,10 @@ class Mixture(FeedForward):
         weights = self._experts.operands(mlp._modules["experts"])
         return launch(self._kernel, x, self._router(launch, mlp, x), *weights, *addends)
 
+    def idle_bytes(self, mlp: Any, tokens: int) -> float:
+        stacks = sum(stack.nbytes for stack in self._experts.operands(mlp.experts))
+        return float(stacks * (1 - mlp.gate.top_k / len(mlp.gate.weight)) ** tokens)
+
     def fallback_reason(self, mlp: Any) -> str | None:
         is_on = mlp.training and getattr(mlp, "jitter_noise", 0)
         return "its router's jitter is on" if is_on else None

@@ -13,6 +13,7 @@ from ..kernels import Kernels, KernelSet, Source
 from ..parts import Binder, Binding, Part, Table, find
 from . import guard
 
+OTHER_DTYPE = "its weights are not in the dtype that it must compute in"
 _PLAIN_TYPES = (bool, int, float, str, type(None))
 
 
@@ -21,6 +22,8 @@ class Context:
 
     def __init__(self, source: Source, table: Table) -> None:
         self.kernels, self.table = Kernels(source), table
+        self.generate: Any = None  # optional features set these, for `hf.generation`
+        self.with_adapter: Any = None
         self._mismatches: dict[Any, str | None] = {}
 
     def part_of(self, module: Any) -> Any:
@@ -71,7 +74,7 @@ def checked_tensors(binding: Binding, module: Any, x: Any) -> Sequence[torch.Ten
         return reason
     dtype = guard.autocast_dtype(x) or x.dtype
     if x.dtype != dtype or any(weight.dtype != dtype for weight in weights):
-        return "its weights are not in the dtype that it must compute in"
+        return OTHER_DTYPE
     return binding.fallback_reason(module) or weights + others
 
 

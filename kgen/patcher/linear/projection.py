@@ -9,7 +9,7 @@ import torch
 from ..errors import UnsupportedError
 from ..kernels import Entry, Launch
 from ..norm import RMSNorm
-from ..parts import Binder
+from ..parts import Binder, Part
 from . import Linear, sharded
 
 
@@ -43,18 +43,23 @@ class Projection:
         ends = [self.n // 2] if activation else self.widths[:-1]
         is_alike = len({linear.form for linear in linears}) == 1
         self.is_fused = is_alike and not any(end % self.linear.row_block for end in ends)
-        if self.is_fused and activation:
+        self.adapters: Any = None  # a view for `generate` has live ones as their layers' children
+        if adapted := [name for name in names if "lora" in binder[name].module._modules]:
+            own = (binder, names, self.widths, norm, activation, alpha)
+            self.adapters = binder[adapted[0]]["lora"].bind(Part, *own)
+        if self.is_fused and activation and not adapted:
             entry["epilogue"] = f"{activation}_mul"
         elif alpha is not None:
             entry |= {"epilogue": "add"} | ({} if alpha == 1 else {"alpha": alpha})
 
         self._split = None
         if (ranks := sharded.ranks(binder[names[0]])) > 1:
-            if split is None or any(linear.form for linear in linears):
+            if split is None or adapted or any(linear.form for linear in linears):
                 raise UnsupportedError(f"no kernel takes shards of its {', '.join(names)}")
             self._split, entry = split, split.entry(entry, self.members(binder.module), ranks)
             binder.binding.is_sharded = True
-        self.is_gated, self._entry = entry.get("epilogue", "").endswith("_mul"), entry
+        gates = self.adapters.gates if adapted else entry.get("epilogue", "").endswith("_mul")
+        self.is_gated, self._entry = gates, entry
         if self.is_fused:
             entry |= {"parts": len(names)} if len(names) > 3 else {}
             self._kernels = [binder.kernel(use=", ".join(names), **self.linear.entry(entry))]
@@ -71,9 +76,11 @@ class Projection:
             product = partial(launch, self._kernels[0])
             return self._split.run(product, members, x, others, self._alpha)
         if self.is_fused:
-            return launch(self._kernels[0], *inputs, *self.linear.operands(members), *others)
-        launches = zip(self._kernels, self._linears, members, strict=True)
-        return torch.cat([launch(k, x, *own.operands([m]), *others) for k, own, m in launches], -1)
+            y = launch(self._kernels[0], *inputs, *self.linear.operands(members), *others)
+        else:
+            launches = zip(self._kernels, self._linears, members, strict=True)
+            y = torch.cat([launch(k, x, *own.operands([m]), *others) for k, own, m in launches], -1)
+        return y if self.adapters is None else self.adapters.add(launch, members, x, y, last)
 
     def for_many_rows(self, binder: Binder, **parameters: Any) -> "Projection":
         """The same, through a kernel that has these further parameters."""

@@ -24,6 +24,7 @@ class Settings(NamedTuple):
 class Mixer(Part, ABC):
     kind: str  # the folder of `hf` that fits it to transformers' calls and caches
     cached_per_token = 0  # the numbers that its state grows by
+    state_bytes = 0  # of a sequence's state that does not grow
 
     @abstractmethod
     def bind(self, binder: Binder, norm: RMSNorm | None, alpha: float | None) -> None:

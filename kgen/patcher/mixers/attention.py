@@ -47,15 +47,11 @@ class Attention(Mixer):
     kind = "attention"
 
     def bind(self, binder: Binder, norm: RMSNorm | None, alpha: float | None) -> None:
-        config, head_dim, ranks = (
-            binder.module.config,
-            binder.module.head_dim,
-            sharded.ranks(binder),
-        )
+        config, head_dim = binder.module.config, binder.module.head_dim
         heads, kv_heads, n = config.num_attention_heads, config.num_key_value_heads, None
         # Each GPU then has every head, since a shard cuts across them or a norm spans them.
         gathers = len(self.qkv) == 1 or self.qk_norm == "all"
-        if ranks > 1 and not gathers:
+        if (ranks := sharded.ranks(binder)) > 1 and not gathers:
             if heads % ranks or (kv_heads % ranks and ranks % kv_heads):
                 counts = f"num_attention_heads = {heads} and num_key_value_heads = {kv_heads}"
                 raise UnsupportedError(f"{ranks} GPUs cannot share {counts} evenly")
@@ -74,7 +70,7 @@ class Attention(Mixer):
         entry |= {"append": True, "early_loads": True}
         entry |= {"query_scales": True} if self.query_scales else {}
         entry |= {"output_gate": True} if self.output_gate else {}
-        self._step = binder.kernel("decode_attention", "a decode step", True, **entry)
+        self.step = binder.kernel("decode_attention", "a decode step", True, **entry)
 
     def bind_rope(self, binder: Binder, hidden: int, heads: int, kv_heads: int) -> dict[str, Any]:
         """All but the projections, which may then be any modules. Returns RoPE's parameters."""
@@ -82,10 +78,8 @@ class Attention(Mixer):
         binder.claim("head_dim", "scaling", "layer_idx", "use_rope", *filter(None, [self.soft_cap]))
         self.modeling, self.counts = sys.modules[type(module).__module__], (heads, *[kv_heads] * 2)
         self.head_dim = self.rotary_dim = module.head_dim
-        self.widths = [
-            heads * (1 + self.output_gate) * self.head_dim,
-            *[kv_heads * self.head_dim] * 2,
-        ]
+        queries = heads * (1 + self.output_gate)
+        self.widths = [n * self.head_dim for n in (queries, kv_heads, kv_heads)]
         self.cached_per_token = 2 * kv_heads * self.head_dim
         entry = {"heads": heads, "kv_heads": kv_heads, "head_dim": self.head_dim, "rope": self.rope}
         if self.partial_rope:  # each rope_type makes its own use of partial_rotary_factor
@@ -140,9 +134,9 @@ class Attention(Mixer):
         if past is None:
             return self._prefill(launch, module, qkv, cache, batch, tables)
         held = (*cache.tensors, past.starts[settings.window], past.lengths)
-        turn = (past.entries, *[table.flatten(0, 1) for table in tables], *self._weights(module))
+        turn = (past.entries, *[table.flatten(0, 1) for table in tables], *self.weights(module))
         options = {"window": settings.window, "soft_cap": settings.soft_cap}
-        return launch(self._step, qkv, *held, *turn, module.scaling, **options)[0].flatten(1)
+        return launch(self.step, qkv, *held, *turn, module.scaling, **options)[0].flatten(1)
 
     def output(self, launch: Launch, module: Any, mixed: torch.Tensor, residual: Any) -> Any:
         return self._o(launch, module, mixed, residual)
@@ -163,7 +157,7 @@ class Attention(Mixer):
     def rotated(self, launch: Launch, module: Any, q: Any, k: Any, cos: Any, sin: Any) -> Any:
         if not _rotates(module):
             return q, k
-        return launch(self._rope, q, k, cos, sin, *[w.to(q.dtype) for w in self._weights(module)])
+        return launch(self._rope, q, k, cos, sin, *[w.to(q.dtype) for w in self.weights(module)])
 
     def _prefill(
         self, launch: Launch, module: Any, qkv: Any, cache: KVCache, batch: Batch, tables: Any
@@ -178,7 +172,7 @@ class Attention(Mixer):
         y = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
         return self.gated(y.transpose(1, 2), qkv).reshape(batch.sequences * batch.tokens, -1)
 
-    def _weights(self, module: Any) -> list[torch.Tensor]:
+    def weights(self, module: Any) -> list[torch.Tensor]:
         return [tensor(module._modules[name], "weight") for name in self.norms]
 
 

@@ -39,6 +39,7 @@ class GatedDeltaNet(Mixer):
         key_heads, heads, key_dim, value_dim, self.taps = (getattr(module, n) for n in SIZES)
         self.channels = 2 * key_heads * key_dim + heads * value_dim
         self.state_shape = (heads, key_dim, value_dim)
+        self.state_bytes = heads * key_dim * value_dim * torch.float32.itemsize
         if {module.activation, getattr(module.norm, "activation", "silu")} != {"silu"}:
             raise UnsupportedError("no kernel has its delta net's activation")
 

@@ -11,6 +11,8 @@ from torch import nn
 from . import layout
 from .scheme import Scheme
 
+_OF_THE_FORM = ("device", "dtype", "is_meta", "ndim", "requires_grad", "shape", "size")
+
 
 class PackedWeight(nn.Module):
     """One weight in the layout of `layout.py`, or a stack of them along leading dimensions."""
@@ -74,14 +76,39 @@ class PackedWeight(nn.Module):
         self.order_digest = hashlib.sha256(order).hexdigest()
 
 
-class PackedLinear(PackedWeight):
-    """In the place of an `nn.Linear`."""
+class _Linear(nn.Linear):
+    """It makes no weight."""
 
-    bias: nn.Parameter | None
+    __init__ = nn.Module.__init__
+
+
+class _NoWeight(torch.Tensor):
+    """It has a shape, a dtype and a device. A copy with values would lose what is written to it."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(getattr(func, "__self__", func), "__name__", "")
+        if name not in _OF_THE_FORM or func.__name__ == "__set__":
+            raise RuntimeError(
+                "this layer's weight stays packed, so nothing can merge into it or read it as a "
+                "tensor; `dequantized()` gives a copy"
+            )
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+class PackedLinear(PackedWeight, _Linear):
+    """peft and others know it as an `nn.Linear`."""
+
+    bias: nn.Parameter | None  # type: ignore[assignment]
 
     def __init__(self, *weight: Any, bias: nn.Parameter | None = None) -> None:
         super().__init__(*weight)
         self.register_parameter("bias", bias)
+
+    @property
+    def weight(self) -> torch.Tensor:  # type: ignore[override]
+        form = self.scales.new_empty((), dtype=self.dtype)
+        return form.expand(self.out_features, self.in_features).as_subclass(_NoWeight)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return F.linear(input, self.dequantized(), self.bias)

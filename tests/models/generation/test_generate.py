@@ -12,6 +12,7 @@ from architectures import CAUSAL, MULTIMODAL
 from generating import (
     EVERYTHING,
     GREEDY,
+    VARIANTS,
     WINDOWS,
     assert_same_cache,
     assert_same_output,
@@ -25,45 +26,6 @@ import kgen
 from kgen.patcher.engine import session, store
 
 transformers = pytest.importorskip("transformers")
-
-YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0}
-# With all that sets an architecture apart turned on.
-VARIANTS = {
-    "llama": {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"},
-    "mistral": {"sliding_window": 4},
-    "ministral3": {
-        "rope_parameters": YARN
-        | {"original_max_position_embeddings": 3, "llama_4_scaling_beta": 1.0}
-    },
-    "ministral": WINDOWS,
-    "olmo3": WINDOWS
-    | {
-        "rope_parameters": {
-            "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
-            "full_attention": YARN | {"original_max_position_embeddings": 16},
-        }
-    },
-    "seed_oss": {"attention_bias": True, "attention_out_bias": False, "residual_dropout": 0.3},
-    "qwen2": {"use_sliding_window": True, **WINDOWS},
-    "gemma2": {
-        "attn_logit_softcapping": 0.5,
-        "final_logit_softcapping": 2.0,
-        "attn_implementation": "eager",
-        **WINDOWS,
-    },
-    "gemma3_text": {"final_logit_softcapping": 2.0, **WINDOWS},
-    "phi3": {"partial_rotary_factor": 0.75, "sliding_window": 6},
-    "granite": {
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.3,
-        "attention_multiplier": 0.4,
-        "logits_scaling": 5.0,
-    },
-    "smollm3": {"no_rope_layers": [1, 0], "tie_word_embeddings": True},
-    "mixtral": {"sliding_window": 4},
-    "qwen2_moe": {"use_sliding_window": True, "mlp_only_layers": [0], **WINDOWS},
-    "qwen3_moe": {"norm_topk_prob": True, "attention_bias": True},
-}
 
 
 class Operations(TorchFunctionMode):

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from torch import nn
+import torch
 
 from ...decoder import Decoder
 from ...engine import Snapshot
@@ -26,43 +26,51 @@ class BoundModel:
         require_recent_transformers()
         # An adapter elsewhere, as on a vision tower, has no part in a step.
         self._paths = (context.part_of(model).backbone, "lm_head")
-        binder = context.binder(view := adapters.merged_view(model, *self._paths))
-        self.decoder, self._binding = binder.bind(Decoder), binder.binding
-        weights, others = self._binding.tensors(view)
+        self._with_adapter = context.with_adapter
+        binder = context.binder(view := self._view(model))
+        self.decoder, self.binding = binder.bind(Decoder), binder.binding
+        self._adapted = _adapted(view)
+        weights, others = self.binding.tensors(view)
         context.require_plain(weights + others)
-        uses = self._binding.kernels | self._binding.loop_kernels
+        uses = self.binding.kernels | self.binding.loop_kernels
         self.kernels = context.kernel_set(uses, weights[0].dtype)
-        wrappers = _TP_WRAPPERS if self._binding.is_sharded else ()
-        self._watch = context.watch(view, self._binding, *wrappers, *adapters.IDLE_HOOKS)
+        wrappers = _TP_WRAPPERS if self.binding.is_sharded else ()
+        self.watch = context.watch(view, self.binding, *wrappers, *adapters.IDLE_HOOKS)
 
     def inspect(self, model: Any) -> Snapshot | str:
         """Or why the step would not give what the model's forward gives now."""
         if not isinstance(found := self._inspect(model, model), str):
             return found  # so a plain model never pays for a search for adapters
         try:
-            view = adapters.merged_view(model, *self._paths)
+            view = self._view(model)
         except UnsupportedError as reason:
             return str(reason)
+        if view is not model and _adapted(view) != self._adapted:
+            return "its adapters were changed"
         return found if view is model else self._inspect(model, view)
 
+    def _view(self, model: Any) -> Any:
+        return adapters.base_view(model, self._with_adapter, *self._paths)
+
     def _inspect(self, model: Any, view: Any) -> Snapshot | str:
-        if reason := self._watch.change(view):
+        if reason := self.watch.change(view):
             return reason
         if name := guard.replaced_method(model, "_prefill", "_has_unfinished_sequences"):
             return f"its {name} was replaced"
         decoder, backbone = self.decoder, view.get_submodule(self.decoder.backbone)
         like, layers = backbone.norm.weight, list(backbone.layers)
-        if reason := mixed_precision.watchers(model, like):
-            return reason
+        if isinstance(dtype := mixed_precision.computing_dtype(model, like), str):
+            return dtype
         if not len(layers) == backbone.config.num_hidden_layers == len(decoder.layers):
             return "layers were added or removed"
         if backbone.embed_tokens.max_norm is not None:
             return "its embedding changes its own weights"
         if any(map(_drops_cache, layers)):
             return "gradient checkpointing drops its cache in training mode"
-        if isinstance(weights := checked_tensors(self._binding, view, like), str):
-            return weights
-        if isinstance(kernels := self.kernels.found(like.dtype), str):
+        with torch.autocast("cuda" if like.is_cuda else "cpu", enabled=False):
+            if isinstance(weights := checked_tensors(self.binding, view, like), str):
+                return weights
+        if isinstance(kernels := self.kernels.found(dtype), str):
             return kernels
 
         mixers, by_kind = [], defaultdict(list)
@@ -74,9 +82,9 @@ class BoundModel:
         for kind, alike in by_kind.items():
             if reason := adapter(kind, "loop").fallback_reason(alike):
                 return str(reason)
-        mesh = sharded.mesh_of(view) if self._binding.is_sharded else None
+        mesh = sharded.mesh_of(view) if self.binding.is_sharded else None
         group = None if mesh is None else mesh.get_group()
-        return Snapshot(decoder, view, kernels, like, list(weights), mixers, group)
+        return Snapshot(decoder, view, kernels, like, dtype, list(weights), mixers, group)
 
 
 class Rebinder:
@@ -123,13 +131,18 @@ def _layout(model: Any) -> list[object]:
     return [
         (
             (type(module), guard.watchers(module), adapters.fallback_reason(module)),
+            adapters.state(module),
             [(p.shape, p.dtype, p.device) for p in module._parameters.values() if p is not None],
         )
         for module in model.modules()
     ]
 
 
+def _adapted(view: Any) -> list[str]:
+    return [path for path, _ in view.named_modules() if path.endswith(".lora")]
+
+
 def _drops_cache(layer: Any) -> bool:
     """Older releases checkpoint in `__call__`, also without gradients."""
     checkpoints = layer.training and layer.gradient_checkpointing
-    return bool(checkpoints and type(layer).__call__ is not nn.Module.__call__)
+    return bool(checkpoints and type(layer).__call__ is not torch.nn.Module.__call__)

@@ -10,7 +10,7 @@ from ...engine import Snapshot
 from ...engine.session import Session
 from ...state.padding import Padding
 from .. import guard
-from ..context import adapter
+from ..context import OTHER_DTYPE, adapter
 
 _METHODS = (
     "update",
@@ -43,6 +43,8 @@ def foreign_code(model: Snapshot, cache: Any) -> str | None:
 
 def fallback_reason(model: Snapshot, cache: Any, rows: int) -> str | None:
     """Why the step cannot go on from what it holds."""
+    if model.dtype != model.like.dtype:
+        return OTHER_DTYPE
     if len(cache.layers) != len(model.mixers):
         return "its cache does not have a layer for each of the model's"
     length = int(cache.get_seq_length())

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from ...decoder import Decoder
-from ...engine import Snapshot
 from ...engine.store import Store
 from ...report import Patch
 from .. import guard
@@ -40,9 +39,7 @@ def swap_all(walk: Walk) -> None:
         if "generate" in vars(model):
             patch.left[name] = "it has been replaced already"
         elif isinstance(walk.context.part_of(model), Decoder):
-            generate = Generate(Rebinder(patch, name, model, walk.context))
-            Forward(patch, model, generate, "generate").install()
-            Forward(patch, model, _mode_keywords, "_extract_generation_mode_kwargs").install()
+            (walk.context.generate or Generate)(walk, name, model)
         else:
             patch.left[name] = reason = f"no architecture describes {type(model).__name__}"
             Forward(patch, model, partial(_original, reason), "generate").install()
@@ -60,8 +57,12 @@ def _mode_keywords(patch: Patch, model: Any, /, method: Any, *others: Any) -> An
 
 
 class Generate:
-    def __init__(self, rebinder: Rebinder) -> None:
-        self._rebinder, self._sessions = rebinder, Store()
+    def __init__(self, walk: Walk, name: str, model: Any) -> None:
+        """It takes the place of the model's."""
+        self._rebinder = Rebinder(walk.patch, name, model, walk.context)
+        self._sessions = Store(walk.training)
+        Forward(walk.patch, model, self, "generate").install()
+        Forward(walk.patch, model, _mode_keywords, "_extract_generation_mode_kwargs").install()
 
     def __call__(self, patch: Patch, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if reason := guard.context() or _unusual_mode(model, arguments, keywords):
@@ -84,6 +85,7 @@ class Generate:
         models = (model, snapshot, lambda: guard.context() or bound.inspect(model))
         with torch.cuda.device(input_ids.get_device()):
             steps = Steps(patch, *models, self._sessions, keywords, longest or 2**30, custom)
+            steps, sampler = self._faster(steps, sampler, input_ids, criteria, config)
             sequences = loop.run(steps, sampler, input_ids, criteria, config, streamer)
         if not config.return_dict_in_generate:
             return sequences
@@ -92,10 +94,12 @@ class Generate:
         outputs: Any = {"scores": sampler.scores, "logits": sampler.logits, **steps.cache}
         return GenerateDecoderOnlyOutput(sequences=sequences, **outputs)  # type: ignore[arg-type]
 
-    def _serve(
-        self, patch: Patch, model: Any, input_ids: torch.Tensor, config: Any, keywords: Any
-    ) -> Snapshot | str:
-        """Or why the loop cannot serve this call."""
+    def _faster(self, steps: Steps, sampler: Sampler, *call: Any) -> tuple[Any, Any]:
+        """A subclass may have others for this call."""
+        return steps, sampler
+
+    def _serve(self, patch: Patch, model: Any, input_ids: Any, config: Any, keywords: Any) -> Any:
+        """A snapshot, or why the loop cannot serve this call."""
         found = _unusual_call(input_ids, config, keywords) or self._rebinder.inspect(patch, model)
         if isinstance(found, str):
             return found

@@ -17,13 +17,8 @@ _NEED_ONLY_THE_LAST_TOKEN = ("MaxLengthCriteria", "EosTokenCriteria")
 
 
 def run(
-    steps: Steps,
-    sampler: Sampler,
-    input_ids: torch.Tensor,
-    criteria: Any,
-    config: Any,
-    streamer: Any,
-) -> torch.Tensor:
+    steps: Steps, sampler: Sampler, input_ids: Any, criteria: Any, config: Any, streamer: Any
+) -> Any:
     on_host, on_device = type(criteria)(), type(criteria)()
     for criterion in criteria:  # a custom one may change the tokens that the next one sees
         is_simple = stock_name(criterion) in _NEED_ONLY_THE_LAST_TOKEN
@@ -54,6 +49,7 @@ def run(
                 finished |= ended
                 if finished.all():
                     break
+                pads |= steps.drop(finished)
                 padded = finished.to(input_ids.device, copy=True) if pads else None
             logits, ahead = steps.next(input_ids) if ahead is None else ahead, None
     finally:
@@ -63,9 +59,7 @@ def run(
     return input_ids
 
 
-def _reader(
-    stream: torch.cuda.Stream | None, tensors: list[torch.Tensor]
-) -> Callable[[], list[torch.Tensor]]:
+def _reader(stream: torch.cuda.Stream | None, tensors: list[torch.Tensor]) -> Callable[[], Any]:
     """Gives the tensors on the host, and waits for nothing that is queued after this call."""
     if stream is None:
         return lambda: tensors

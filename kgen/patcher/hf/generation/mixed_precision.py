@@ -1,6 +1,7 @@
-"""Sees through the wrapper that accelerate leaves on a model's forward for mixed precision.
+"""Sees through the wrappers that accelerate and TRL leave on a model's forward.
 
-It runs the forward under autocast, and converts the logits to float32 as `generate` does anyway.
+The first runs it under autocast, and converts the logits to float32 as `generate` does anyway.
+The second only passes on the calls of `generate`.
 """
 
 import inspect
@@ -10,33 +11,40 @@ from typing import Any
 import torch
 
 from .. import guard
+from ..context import OTHER_DTYPE
 
 
-def watchers(model: Any, like: torch.Tensor) -> str | None:
-    """`guard.watchers`, but it allows autocast to the dtype of `like`, which changes nothing."""
-    if not _is_wrapper(forward := _function(model, vars(model).get("forward"))):
-        return guard.watchers(model)
-    while _is_wrapper(forward):
-        inner = forward.__wrapped__.model_forward
-        if not guard.is_function(inner, "decorate_autocast", "torch.amp."):
+def computing_dtype(model: Any, like: torch.Tensor) -> torch.dtype | str:
+    """That of its products, or else who would notice that its forward is not called."""
+    forward = own = _function(model, vars(model).get("forward"))
+    dtype = guard.autocast_dtype(like)
+    while True:
+        if guard.is_function(forward, "_fused_forward", "trl."):
+            forward = _function(model, _cells(forward)["original_forward"])
+        elif guard.is_function(inner := _wrapped(forward), "decorate_autocast", "torch.amp."):
+            cells = _cells(inner)
+            cast, forward = cells["autocast_instance"], _function(model, cells["func"])
+            if cast.device == like.device.type:
+                dtype = cast.fast_dtype if cast._enabled else None
+        else:
             break
-        cells = inspect.getclosurevars(inner).nonlocals
-        autocast, forward = cells["autocast_instance"], _function(model, cells["func"])
-        casts = autocast._enabled and autocast.device == like.device.type
-        if casts and autocast.fast_dtype != like.dtype:
-            return "its weights are not in the dtype that it must compute in"
     state = {name: vars(model)[name] for name in ("_forward_hooks", "_forward_pre_hooks")}
-    if forward is not type(model).forward:
-        state["forward"] = forward
-    return guard.watchers(SimpleNamespace(**state))
+    state |= {} if forward is type(model).forward else {"forward": forward}
+    if reason := guard.watchers(model if forward is own else SimpleNamespace(**state)):
+        return reason
+    dtype = dtype or like.dtype
+    return dtype if like.dtype in (dtype, torch.float32) else OTHER_DTYPE
+
+
+def _cells(function: Any) -> dict[str, Any]:
+    return dict(inspect.getclosurevars(function).nonlocals)
 
 
 def _function(model: Any, forward: Any) -> Any:
     return forward.__func__ if inspect.ismethod(forward) and forward.__self__ is model else forward
 
 
-def _is_wrapper(forward: Any) -> bool:
-    return (
-        guard.is_function(forward, "forward", "accelerate.utils.operations")
-        and type(getattr(forward, "__wrapped__", None)).__name__ == "ConvertOutputsToFp32"
-    )
+def _wrapped(forward: Any) -> Any:
+    is_wrapper = guard.is_function(forward, "forward", "accelerate.utils.operations")
+    converter: Any = getattr(forward, "__wrapped__", None) if is_wrapper else None
+    return converter.model_forward if type(converter).__name__ == "ConvertOutputsToFp32" else None

@@ -18,18 +18,15 @@ _FILTERS = {
     "MinPLogitsWarper": "min_p",
 }
 _MINIMUM_LENGTHS = ("MinLengthLogitsProcessor", "MinNewTokensLengthLogitsProcessor")
+_Kept = tuple[torch.Tensor, ...] | None
 
 
 class Sampler:
     def __init__(self, patch: Patch, kernel: Found, processors: Any, config: Any) -> None:
         self._patch, self._kernel, self._samples = patch, kernel, config.do_sample
         returns = config.return_dict_in_generate
-        self.scores: tuple[torch.Tensor, ...] | None = (
-            () if returns and config.output_scores else None
-        )
-        self.logits: tuple[torch.Tensor, ...] | None = (
-            () if returns and config.output_logits else None
-        )
+        self.scores: _Kept = () if returns and config.output_scores else None
+        self.logits: _Kept = () if returns and config.output_logits else None
         self._processors, self._filters = type(processors)(processors), dict[str, Any]()
         self._bans: list[tuple[Any, list[int]]] = []  # minimum lengths, and the tokens they ban
         if self.scores is None:
@@ -53,14 +50,18 @@ class Sampler:
 
         self._patch.count_call(self._kernel.name)
         if self._samples:
-            with CAPTURE_LOCK:  # as torch.multinomial draws it
-                noise = logits.new_empty(logits.shape, dtype=torch.float32).exponential_()
+            with CAPTURE_LOCK:
+                noise = self._noise(logits)
             # A callback may have changed one since the last step.
             settings = {name: getattr(each, name) for name, each in self._filters.items()}
             tokens: torch.Tensor = self._kernel.run(logits, noise, **settings)
         else:
             tokens = self._kernel.module.greedy(logits)  # type: ignore[union-attr]
         return tokens
+
+    def _noise(self, logits: torch.Tensor) -> torch.Tensor:
+        """As torch.multinomial draws it."""
+        return logits.new_empty(logits.shape, dtype=torch.float32).exponential_()
 
     def _choose_in_torch(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         """From scores that a processor has given another size or dtype than the kernel takes."""
@@ -75,11 +76,8 @@ class Sampler:
         for name, setting in reversed(_FILTERS.items()) if self._samples else ():
             last: Any = self._processors[-1] if self._processors else None
             keeps_one = getattr(last, "min_tokens_to_keep", 1) == 1
-            if (
-                stock_name(last) == name
-                and keeps_one
-                and getattr(last, "filter_value", -math.inf) == -math.inf
-            ):
+            removes = getattr(last, "filter_value", -math.inf) == -math.inf
+            if stock_name(last) == name and keeps_one and removes:
                 self._filters[setting] = self._processors.pop()
 
     def _ban(self, logits: torch.Tensor, length: int) -> None:

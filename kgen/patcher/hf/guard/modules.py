@@ -68,6 +68,9 @@ class Watch:
             is_skipped = "_kernel_funcs" in state and (place or not self._still_called)
             if is_skipped and (reason := hub.replaced_function(part)):
                 return reason
+        return self.code_change()
+
+    def code_change(self) -> str | None:
         for kind, name, method in self._methods:
             if getattr(kind, name) is not method:
                 return f"{kind.__name__}.{name} was replaced"

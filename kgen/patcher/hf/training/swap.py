@@ -11,7 +11,7 @@ from ...kernels import Found, Kernels, request
 from ...parts import Binding
 from ...report import Patch
 from .. import fsdp, guard
-from ..context import Context
+from ..context import OTHER_DTYPE, Context
 from ..swap import Declined, Swap
 
 _WITHOUT_BACKWARD = {
@@ -33,7 +33,7 @@ def computing_dtype(x: torch.Tensor, weights: Sequence[torch.Tensor]) -> torch.d
     cast = guard.autocast_dtype(x)
     admitted = (cast, torch.float32) if cast else (x.dtype,)
     if any(tensor.dtype not in admitted for tensor in (x, *weights)):
-        return "its weights are not in the dtype that it must compute in"
+        return OTHER_DTYPE
     return cast or x.dtype
 
 

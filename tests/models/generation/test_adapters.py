@@ -1,17 +1,16 @@
-"""The loop serves a peft model while its LoRA adapter is merged, and only then."""
+"""The loop serves a peft model with its LoRA adapter, merged or live."""
 
 import functools
 
 import pytest
 import torch
-from generating import assert_generates_alike, step_count
+from generating import GREEDY, assert_generates_alike, assert_same_scores, step_count
 
 import kgen
 
 peft = pytest.importorskip("peft")
 
 pytestmark = pytest.mark.usefixtures("kept_sessions")
-NOT_MERGED = "it has an adapter that is not merged"
 
 
 @pytest.fixture
@@ -89,7 +88,10 @@ def test_each_merge_brings_the_loop_back_with_the_new_weights(options, adapted, 
         plain.unmerge_adapter()
         train(model, plain, ids)
         steps, fallbacks = outcome(caller, patch, plain, input_ids=ids)
-        assert steps == 0 and fallbacks[NOT_MERGED] == 1
+        if options.keys() & {"use_dora", "target_parameters"}:
+            assert steps == 0 and any("not merged" in each for each in fallbacks)
+        else:
+            assert (steps, fallbacks) == (1, {})
 
 
 def test_a_weight_in_new_storage_is_read_from_there(adapted, ids):
@@ -165,7 +167,6 @@ class OwnVariant:
         (lambda layer: double(layer.base_layer), "a hook"),
         (replace_forward, "another forward"),
         (lambda layer: layer.enable_adapters(False), "disabled"),
-        (lambda layer: layer.unmerge(), NOT_MERGED),
         (lambda layer: layer.lora_variant.update(default=OwnVariant()), "OwnVariant"),
         (lambda layer: setattr(layer, "_check_forward_args", lambda x: None), "was replaced"),
     ],
@@ -222,4 +223,92 @@ def test_a_callback_that_unmerges_ends_the_fast_steps(adapted, ids):
 
     model, patch, plain = adapted()
     torch.testing.assert_close(generate(model).logits, generate(plain).logits, rtol=1e-3, atol=1e-3)
-    assert step_count(patch, layers=1) > 0 and patch.fallbacks[NOT_MERGED] == 1
+    assert step_count(patch, layers=1) > 0 and patch.fallbacks["its adapters were changed"] == 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"model_type": "gemma3_text", "use_rslora": True},
+        {"model_type": "phi3"},
+        {"model_type": "granite", "sizes": {"residual_multiplier": 0.3}},
+        {
+            "target_modules": ["q_proj", "v_proj", "up_proj", "lm_head"],
+            "rank_pattern": {"up_proj": 3},
+        },
+        {"model_type": "qwen2_moe", "target_modules": ["shared_expert_gate"]},
+    ],
+    ids=["norms after", "fused projections", "scaled branches", "some layers", "shared expert"],
+)
+def test_a_live_adapter_on_many_rows(options, adapted, prompt):
+    model, patch, plain = adapted(**options)
+    assert_same_scores(model, plain, prompt | GREEDY | {"max_new_tokens": 2})
+    assert any(name.startswith("lora") for name in patch.calls), str(patch)
+    assert not patch.fallbacks
+
+
+def test_each_change_of_adapter_holds_for_the_next_call(adapted, ids, prompt):
+    def add(model):
+        torch.manual_seed(2)
+        other = peft.LoraConfig(r=3, target_modules=["o_proj"], init_lora_weights=False)
+        model.add_adapter("other", other)
+        model.set_adapter("other")
+
+    model, patch, plain = adapted(patch_first=True, target_modules=["up_proj"])
+    for change in (
+        lambda each: None,
+        lambda each: up_proj(each).lora_B["default"].weight.data.mul_(-2),
+        lambda each: up_proj(each).scale_layer(3.0),
+        lambda each: each.base_model.disable_adapter_layers(),
+        lambda each: each.base_model.enable_adapter_layers(),
+        add,
+    ):
+        change(model)
+        change(plain)
+        assert_same_scores(model, plain, prompt | GREEDY | {"max_new_tokens": 2})
+    assert not patch.fallbacks
+
+
+@pytest.mark.parametrize(
+    ("options", "change", "reason"),
+    [
+        ({"lora_dropout": 1.0}, lambda each: each.train(), "dropout"),
+        ({}, lambda each: double(up_proj(each).lora_A["default"]), "a hook"),
+        ({"rank_pattern": {"up_proj": 3}}, id, "differ in rank"),
+        ({"target_modules": ["embed_tokens"]}, id, "no linear layer"),
+    ],
+)
+def test_a_live_adapter_that_no_kernel_serves_falls_back(options, change, reason, adapted, ids):
+    model, patch, plain = adapted(**options)
+    change(model)
+    change(plain)
+    steps, fallbacks = outcome(model, patch, plain, input_ids=ids)
+    assert steps == 0 and any(reason in each for each in fallbacks)
+
+
+@pytest.fixture
+def packed(tiny_model, tmp_path, device):
+    """A model from `kgen.load` with FP8 weights, and its dequantized twin."""
+    checkpoints = pytest.importorskip("checkpoints")
+    plain = tiny_model(
+        "llama", torch.float16, hidden_size=128, intermediate_size=128, num_hidden_layers=1
+    )
+    folder, twin = checkpoints.write(
+        plain.cpu(), tmp_path, *checkpoints.fp8(), checkpoints.is_projection
+    )
+    return kgen.load(folder, device=device, patched=False), type(plain).from_pretrained(twin).to(
+        device
+    )
+
+
+def test_peft_adapts_packed_weights(packed, prompt):
+    model, plain = map(adapt, packed)
+    patch = kgen.patch(model, strict=True)
+    options = prompt | GREEDY | {"max_new_tokens": 2, "sequence_bias": [[[7], 100.0]]}
+    assert_same_scores(model, plain, options, tolerance=3e-2)
+    assert {"lora", "quantized"} <= {name.split("_")[0] for name in patch.calls}
+
+
+def test_nothing_is_merged_into_packed_weights(packed):
+    with pytest.raises(RuntimeError, match="stays packed"):
+        adapt(packed[0]).merge_adapter()

@@ -1,0 +1,52 @@
+"""How many queries a program takes, and how many keys in a step."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+
+from kgen.families.prefill_attention.parameters import PrefillParameters
+from kgen.kit import fields
+from kgen.kit.buckets import Bucket
+from kgen.kit.family import Stage, num_warps_field
+from kgen.kit.targets import Target
+
+
+@dataclass(frozen=True)
+class Tile:
+    block_m: int = fields.power_of_two("Queries in a program: a token has one a head.", 16, 256)
+    block_t: int = fields.power_of_two("Keys in one step.", 16, 256)
+    num_warps: int = num_warps_field()
+    num_stages: int = fields.integer("Depth of the pipeline of loads.", 1, 6)
+
+
+class PrefillStage(Stage[Tile]):
+    """A size is the sequences, and the tokens of each."""
+
+    name = "attention"
+    tile_type = Tile
+    buckets = (Bucket(None, ((16, 512), (2, 4096))),)
+
+    def __init__(self, parameters: PrefillParameters) -> None:
+        self._parameters = parameters
+
+    def heuristic(self, target: Target, bucket: Bucket) -> Tile:
+        p = self._parameters
+        tile = Tile(64, min(p.page_size, 64 if target.tma or p.padded_dim <= 128 else 32), 4, 3)
+        if p.dtype.itemsize == 4:  # without tensor cores, the operands lie in registers
+            tile = Tile(32 if p.padded_dim <= 64 else 16, 16, 4, 1)
+        while self.why_invalid(tile, target) and tile.num_stages > 1:
+            tile = replace(tile, num_stages=tile.num_stages - 1)
+        return tile
+
+    def candidates(self, target: Target, bucket: Bucket) -> Iterator[Tile]:
+        for block_m, block_t, stages in product((64, 128), (32, 64, 128), (2, 3, 4)):
+            yield Tile(block_m, block_t, block_m // 16, stages)
+
+    def why_invalid(self, tile: Tile, target: Target) -> str | None:
+        p = self._parameters
+        if tile.block_t > p.page_size:
+            return f"block_t is at most page_size, {p.page_size}"
+        rows = 2 * tile.block_t * tile.num_stages + tile.block_m
+        if (needed := rows * p.padded_dim * p.dtype.itemsize) > target.shared_memory:
+            return f"it needs {needed:,} B of shared memory, of {target.shared_memory:,}"
+        return super().why_invalid(tile, target)

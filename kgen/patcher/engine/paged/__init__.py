@@ -1,0 +1,1 @@
+"""Runs many sequences of uneven lengths, whose states lie in pages."""

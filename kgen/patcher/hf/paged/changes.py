@@ -1,0 +1,66 @@
+"""Tells in a fraction of a step's time that nothing about a model has changed."""
+
+from collections import OrderedDict
+from typing import Any
+
+import torch
+
+from ...engine import Snapshot, store
+from .. import guard
+from ..context import adapter
+
+_CONTAINERS = (dict, OrderedDict, list)
+_OF_OTHER_CALLS = (
+    "_backward",
+    "_state_dict",
+    "_load_state_dict",
+    "_forward_hooks_",
+    "_forward_pre_hooks_",
+)
+
+
+class Changes:
+    """It compares the modules' attributes with copies, which Python does without running any code.
+
+    Only where something differs does the whole inspection have to say whether that matters.
+    """
+
+    def __init__(self, module: Any, model: Snapshot, bound: Any) -> None:
+        self._modules, self._weights, self._watch = [*module.modules()], model.weights, bound.watch
+        configs = {id(c): c for m in self._modules if (c := vars(m).get("config")) is not None}
+        states = [getattr(each, "__dict__", {}) for each in (*self._modules, *configs.values())]
+        self._containers: list[Any] = states + [
+            value
+            for state in states
+            for name, value in state.items()
+            if type(value) in _CONTAINERS and not name.startswith(_OF_OTHER_CALLS)
+        ]
+        self._copies = [each.copy() for each in self._containers]
+        self._mixers = [*{each[0].kind: each for each in model.mixers}.values()]
+        self._layout = self._read()
+
+    def any(self) -> bool:
+        try:
+            if self._containers != self._copies:
+                return True
+        except (
+            RuntimeError,
+            ValueError,
+        ):  # a tensor was replaced, so its values were compared
+            return True
+        if self._read() != self._layout or guard.context() or self._watch.code_change():
+            return True
+        return any(adapter(each[0].kind, "loop").fallback_reason([each]) for each in self._mixers)
+
+    def _read(self) -> list[Any]:
+        places = (map(read, self._weights) for read in (torch.Tensor.data_ptr, torch.Tensor.stride))
+        casts = guard.autocast_dtype(self._weights[0])
+        return [*map(list, places), [*map(type, self._modules)], casts]
+
+
+def graph_key(model: Snapshot) -> object:
+    """All that the paged steps' graphs rely on. They have captured the rotary embedding too."""
+    rotary = model.backbone.rotary_emb
+    numbers = [value for value in vars(rotary).values() if isinstance(value, int | float | list)]
+    buffers = [(each.data_ptr(), each.dtype) for each in rotary.buffers()]
+    return store.key(model, 0, ()), repr(numbers), buffers
