@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile
 
 # Tests compare kgen with a few modules of these packages, and need few of their dependencies.
 PEERS := boltz==2.2.1 openfold3==0.5.0 protenix==2.0.0 flashinfer-bench==0.1.2 torchao==0.18.0
-PEERS += compressed-tensors==0.21.0
+PEERS += compressed-tensors==0.21.0 lm-eval==0.4.13
 # peft would import these if it found them, and they need the transformers of their day.
 PACKERS := autoawq==0.2.7.post3
 PACKERS += 'auto-gptq==0.7.1; python_version == "3.11" and platform_machine == "x86_64"'

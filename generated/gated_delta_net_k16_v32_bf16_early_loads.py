@@ -16,7 +16,7 @@
 # dtype = "bfloat16"
 # layout = "split"
 # early_loads = true
-# checksum = "5a698e84d31ac40e"
+# checksum = "ae7cc823d0bc9c62"
 # ///
 """A gated delta net between its projections, with 32 value heads on 16 key heads.
 
@@ -98,7 +98,7 @@ STEP_TILES = {
 class PrepareTile(NamedTuple):
     span: int  # Neighbouring tokens that one thread convolves.
     num_warps: int  # Warps in a program.
-    maxnreg: int  # Registers for each thread; 0 for no limit.
+    maxnreg: int  # Most registers in a thread, or 0 for any number.
     prefetch: bool  # Bring a program's later heads into L2 at its start.
 
 
@@ -118,7 +118,7 @@ class ScanTile(NamedTuple):
 SCAN_TILES = {
     "h100": [
         (2, ScanTile(block_v=64, num_warps=4, num_stages=3)),  # heuristic
-        (math.inf, ScanTile(block_v=128, num_warps=8, num_stages=3)),  # heuristic
+        (math.inf, ScanTile(block_v=64, num_warps=4, num_stages=2)),  # heuristic
     ],
     "portable": [
         (math.inf, ScanTile(block_v=32, num_warps=4, num_stages=1)),  # heuristic

@@ -1,7 +1,6 @@
 """Helpers that several test files share."""
 
 import importlib.util
-import os
 import subprocess
 import sys
 from importlib.machinery import ModuleSpec
@@ -50,24 +49,6 @@ def assert_refused(result, *words):
     (line,) = result.stderr.splitlines()
     for word in words:
         assert word in line
-
-
-def run_ranks(arguments, folder, variables=()):
-    shared = {
-        "GLOO_SOCKET_IFNAME": "lo",
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        "WORLD_SIZE": "2",
-    }
-    ranks = []
-    for rank in "01":
-        environment = os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank} | dict(variables)
-        command = [sys.executable, "-c", *arguments(rank)]
-        ranks.append(subprocess.Popen(command, cwd=folder, env=environment))
-    try:
-        assert [rank.wait(timeout=400) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
 
 
 def edit(path, old, new):

@@ -57,6 +57,22 @@ VALID = {
         | {"query_scales": st.booleans(), "early_loads": st.booleans()},
         "normal",
     ),
+    "prefill_attention": (
+        {name: HEADS[name] for name in ("heads", "kv_heads", "head_dim", "dtype")}
+        | {"page_size": st.sampled_from([16, 128])},
+        "normal",
+    ),
+    "lora": (
+        {
+            "k": st.integers(1, 2000),
+            "rank": st.integers(1, 256),
+            "adapters": st.integers(1, 4),
+            "dtype": DTYPES,
+            "weight_dtype": DTYPES,
+            "prologue": st.sampled_from(["none", "rmsnorm"]),
+        },
+        "several blocks of rows",
+    ),
     "gated_delta_net": (
         {
             "key_heads": st.integers(1, 2),

@@ -68,6 +68,17 @@ def test_a_decode_steps_kernels_are_clean(tool, write_kernel):
     assert_clean(tool, [kernel.path for kernel in kernels], samples=2)
 
 
+def test_the_kernels_of_many_sequences_are_clean(tool, write_kernel):
+    heads = {"heads": 14, "kv_heads": 2, "head_dim": 96, "page_size": 128}
+    kernels = [
+        write_kernel("decode_attention", **heads, page_table=True, append=True, early_loads=True),
+        write_kernel("prefill_attention", **heads),
+        write_kernel("lora", k=1100, rank=24, adapters=3, prologue="rmsnorm"),
+        write_kernel("lora", k=1100, rank=8, adapters=2, epilogue="silu_mul"),
+    ]
+    assert_clean(tool, [kernel.path for kernel in kernels], samples=3)
+
+
 def test_a_streamed_trimul_is_clean(tool, write_kernel):
     assert_clean(tool, [write_kernel("trimul", dim=384).path], samples=2)
 

@@ -23,7 +23,7 @@ from kgen.patcher.engine.paged.scheduler import Scheduler
 from kgen.patcher.engine.session import Session, pool_for
 from kgen.patcher.errors import UnsupportedError
 from kgen.patcher.hf.context import Context
-from kgen.patcher.hf.generation import caches, lora
+from kgen.patcher.hf.generation import adapters, caches
 from kgen.patcher.hf.generation.binding import BoundModel
 from kgen.patcher.hf.guard import CACHE_NAMES
 from kgen.patcher.hf.paged.kernels import PagedKernels
@@ -71,7 +71,7 @@ def measure_model(job: ModelJob) -> Iterator[ModelRow]:
 
 def snapshot_of(model: Any) -> Snapshot:
     context = Context(JustInTime(), table_of(features.everything(project_root(Path.cwd()))))
-    context.with_adapter = lora.with_adapter
+    context.adapters = adapters
     try:
         if not isinstance(context.part_of(model), Decoder):
             raise UnsupportedError(f"no architecture describes {type(model).__name__}")

@@ -108,7 +108,7 @@ def _sampling(temperature: float) -> dict[str, Any]:
 
 def _vllm(job: ServingJob) -> Engine:
     vllm, model = importlib.import_module("vllm"), building.build(job.document, "meta")
-    config, name, options = model.config.to_dict(), type(model).__name__, {}
+    config, name, options = model.config.to_dict(), type(model).__name__, dict[str, Any]()
     if config["model_type"].startswith("qwen3_5"):
         options = {"language_model_only": True}
         options |= (

@@ -52,6 +52,10 @@ class Stage(ABC, Generic[TileT]):
             return f"num_warps is at most {target.max_warps}"
         if getattr(tile, "pdl", False) and not target.pdl:
             return "pdl needs sm_90 or later"
+        if getattr(tile, "prefetch", False) and not target.is_nvidia:
+            return "prefetch needs an NVIDIA GPU"
+        if (most := getattr(tile, "maxnreg", 0)) and (most < 32 or not target.is_nvidia):
+            return "maxnreg needs an NVIDIA GPU, and to be at least 32"
         return None
 
 
@@ -156,6 +160,10 @@ def num_warps_field() -> Any:
 
 def pdl_field() -> Any:
     return fields.flag("Start while the kernel before is still ending (sm_90 and later).")
+
+
+def maxnreg_field() -> Any:
+    return fields.integer("Most registers in a thread, or 0 for any number.", 0, 255, 0)
 
 
 def next_power_of_two(number: int) -> int:

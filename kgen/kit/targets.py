@@ -20,6 +20,10 @@ class Target:
     aliases: tuple[str, ...] = ()
 
     @property
+    def is_nvidia(self) -> bool:
+        return str(self.architecture).startswith("sm_")
+
+    @property
     def max_warps(self) -> int:
         return 1024 // self.warp_size
 

@@ -26,6 +26,11 @@ class Folder(NamedTuple):
         return self.has("gemm", "quantized_gemm", without=fused)
 
 
+def _adapts(folder: Folder) -> bool:
+    expects_one = folder.has("lora") or folder.has_any("backward") or folder.has_single_gemms
+    return "decoder" in folder.modules and expects_one
+
+
 def _pages(folder: Folder) -> bool:
     return "decoder" in folder.modules and folder.has("prefill_attention")
 
@@ -35,8 +40,8 @@ FEATURES: dict[str, Callable[[Folder], bool]] = {
     "linear.packed": lambda f: f.has("quantized_gemm"),
     "ffn.packed_experts": lambda f: f.has("moe") and is_quantized(f),
     "hf.modules.own": lambda f: "hf.modules.own" in f.modules,
-    "linear.lora": lambda f: f.has("lora"),
-    "hf.generation.lora": lambda f: f.has("lora") and "decoder" in f.modules,
+    "linear.lora": _adapts,
+    "hf.generation.adapters": _adapts,
     "mixers.paged_attention": _pages,
     "mixers.paged_delta_net": lambda f: _pages(f) and "hybrid" in f.modules,
     "hf.paged": _pages,

@@ -12,7 +12,10 @@ GATED = FUSED | {"output_gate": True}
 PAGED = HEADS | {"family": "decode_attention", "page_size": 4}
 ERROR, DIFFER = "error", "differ"
 
+TABLE = PAGED | {"page_size": 16, "page_table": True}
+
 MUTANTS = {
+    "a block's tokens before the window": Mutant(TABLE, {" & (token >= row.first)": ""}, ERROR),
     "one position for all rows": Mutant(FUSED, {"positions_ptr + number": "positions_ptr"}, ERROR),
     "the new token is not seen": Mutant(
         FUSED, {"total = tl.where(is_ours,": "total = tl.where(False,"}, ERROR

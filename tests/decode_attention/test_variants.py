@@ -3,7 +3,7 @@
 from itertools import product
 
 import pytest
-from support import assert_passes_ruff, assert_refused
+from support import assert_keeps_its_contract, assert_passes_ruff, assert_refused
 
 FUSED = {"family": "decode_attention", "append": True}
 VARIANTS = {
@@ -37,6 +37,9 @@ SLOW_VARIANTS = {
         "qk_norm": "all",
         "dtype": "fp16",
     },
+    "a page table": FUSED
+    | {"heads": 4, "kv_heads": 2, "head_dim": 24, "rope": "halves", "early_loads": True}
+    | {"page_size": 32, "page_table": True},
     "wide heads": FUSED | {"heads": 8, "kv_heads": 4, "head_dim": 256, "dtype": "fp32"},
     "gates, one norm": FUSED | {"heads": 4, "head_dim": 16, "qk_norm": "all", "output_gate": True},
     "one key head": {"family": "decode_attention", "heads": 71, "kv_heads": 1, "head_dim": 64},
@@ -60,6 +63,11 @@ def test_the_fused_attention_verifies_on_its_first_case(write_kernel, assert_ver
     assert_verifies(write_kernel(**SLOW_VARIANTS["14 heads on 2"]), only="normal")
 
 
+@pytest.mark.kernels
+def test_a_page_table_keeps_its_contract(write_kernel, device):
+    assert_keeps_its_contract(write_kernel(**SLOW_VARIANTS["a page table"]), device)
+
+
 def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
     sizes = [{"heads": 256, "kv_heads": 128, "head_dim": 256}, {"heads": 2, "head_dim": 80}]
     gpus, dtypes = [{"targets": []}, {}], [{"dtype": "fp32"}, {}]
@@ -69,7 +77,8 @@ def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
     fused += [{}, {"append": True, "rope": "halves", "query_scales": True, "early_loads": True}]
     fused += [{"append": True, "rope": "halves", "qk_norm": "head", "output_gate": True}]
     pages = [{"page_size": n} for n in (0, 1, 4096)]
-    for number, tables in enumerate(product(sizes, gpus, dtypes, fused, pages)):
+    with_table = product(sizes, gpus, fused[-3:], [{"page_size": 16, "page_table": True}])
+    for number, tables in enumerate([*product(sizes, gpus, dtypes, fused, pages), *with_table]):
         entry = {key: value for table in tables for key, value in table.items()}
         write_kernel("decode_attention", name=f"k{number}", **entry)
     assert_passes_ruff(tmp_path)
@@ -82,6 +91,7 @@ def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
         ("decode_attention --heads 2 --head-dim 16 --rope halves", "append"),
         ("decode_attention --heads 2 --head-dim 16 --append --query-scales", "rope"),
         ("decode_attention --heads 2 --head-dim 16 --output-gate", "append"),
+        ("decode_attention --heads 2 --head-dim 16 --page-table --page-size 8", "page_size"),
     ],
 )
 def test_parameters_that_contradict_each_other_are_refused(options, word, kgen):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from architectures import HYBRID
 from generating import EVERYTHING, GREEDY, cache_of, left_padded, transformers, with_cache
-from support import run_ranks
+from ranks import run_ranks
 from torch.overrides import TorchFunctionMode
 
 import kgen as library
@@ -262,8 +262,7 @@ dist.destroy_process_group()
 def test_generate_runs_on_transformers_shards(tiny_model, kgen, tmp_path):
     tiny_model("qwen3_5_text", **SIZES).save_pretrained("model")
     assert kgen("init", "--model", "model", "--tp", 2).exit_code == kgen("render").exit_code == 0
-    on_cpus = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    run_ranks(lambda rank: [SHARDED], tmp_path, on_cpus)
+    run_ranks(SHARDED, tmp_path)
 
 
 @pytest.mark.gpu

@@ -1,27 +1,25 @@
 """Generated files and `generate` on tensor-parallel shards: two processes, over gloo."""
 
-from support import run_ranks
+from ranks import run_ranks
 
-ON_CPUS = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 RANK = """
-import sys
+import os
 import torch, torch.distributed as dist, torch.nn.functional as F
 import column, norm, row
 
-rank, device = int(sys.argv[1]), sys.argv[2]
-if device == "cpu":
-    from kgen.runtime import interpreter
+from kgen.runtime import interpreter
 
-    interpreter.mend()
+interpreter.mend()
+rank = int(os.environ["RANK"])
 dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
 torch.manual_seed(0)
 x, gate, up, down, weight = (
-    torch.randn(shape).to(device) / 8 for shape in ((5, 64), (96, 64), (96, 64), (64, 96), (64,))
+    torch.randn(shape) / 8 for shape in ((5, 64), (96, 64), (96, 64), (64, 96), (64,))
 )
 mine = slice(48 * rank, 48 * (rank + 1))
 partial = row.run(column.run(x, torch.cat([gate[mine], up[mine]])), down[:, mine]).cpu()
 dist.all_reduce(partial)
-got = norm.run(partial.to(device), x, weight)
+got = norm.run(partial, x, weight)
 
 whole = F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
 torch.testing.assert_close(got, F.rms_norm(whole + x, (64,), weight, 1e-5))
@@ -29,11 +27,11 @@ dist.destroy_process_group()
 """
 
 
-def test_a_column_split_then_a_row_split(write_kernel, tmp_path, device):
+def test_a_column_split_then_a_row_split(write_kernel, tmp_path):
     write_kernel("gemm", n=96, k=64, dtype="fp32", epilogue="silu_mul", name="column")
     write_kernel("gemm", n=64, k=48, dtype="fp32", name="row")
     write_kernel("fused_add_rmsnorm", hidden_size=64, dtype="fp32", name="norm")
-    run_ranks(lambda rank: [RANK, rank, device], tmp_path)
+    run_ranks(RANK, tmp_path)
 
 
 GENERATE = """
@@ -58,6 +56,9 @@ for name in sys.argv[1:]:
     unpadded = options | {"attention_mask": None, "max_new_tokens": 1}
     got = model.generate(ids[1:], **unpadded).logits[0]
     torch.testing.assert_close(got, expected.logits[0][1:], rtol=1e-3, atol=1e-3)
+    if name == "llama":
+        paged = model.generate(ids, attention_mask=ids != 0, max_new_tokens=3)
+        assert torch.equal(paged, expected.sequences) and any("page" in k for k in patch.calls)
 dist.destroy_process_group()
 """
 
@@ -73,8 +74,11 @@ def test_generate_runs_on_transformers_shards(tiny_model, kgen, tmp_path, monkey
     for name, options in models.items():
         tiny_model(name, **options).save_pretrained(tmp_path / name)
         monkeypatch.chdir(tmp_path / name)
-        assert kgen("init", "--model", ".", "--tp", 2).exit_code == kgen("render").exit_code == 0
-    run_ranks(lambda rank: [GENERATE, *models], tmp_path, ON_CPUS)
+        assert (
+            kgen("init", "--model", ".", "--tp", 2, *["--paged"] * (name == "llama")).exit_code == 0
+        )
+        assert kgen("render").exit_code == 0
+    run_ranks(GENERATE, tmp_path, *models)
 
 
 UNEVEN = """
@@ -111,4 +115,4 @@ dist.destroy_process_group()
 
 def test_ranks_that_differ_issue_the_same_collectives(tiny_model, tmp_path):
     tiny_model(num_hidden_layers=1).save_pretrained(tmp_path / "model")
-    run_ranks(lambda rank: [UNEVEN], tmp_path, ON_CPUS)
+    run_ranks(UNEVEN, tmp_path)

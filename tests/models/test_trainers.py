@@ -6,10 +6,12 @@ import runpy
 import pytest
 import torch
 from generating import GREEDY, step_count, transformers
+from ranks import run_ranks
 from support import ROOT, import_peer
 
 import kgen
 
+SCRIPT = str(ROOT / "docs/examples/grpo.py")
 SMALL = {"num_hidden_layers": 1, "intermediate_size": 64}
 
 
@@ -30,7 +32,7 @@ def test_the_docs_grpo_script_rolls_out_in_pages(lora, tiny_model, tokenizer, tm
     pytest.importorskip("trl")
     for each in (tiny_model("qwen3", **SMALL), tokenizer):
         each.save_pretrained(tmp_path / "model")
-    train = runpy.run_path(ROOT / "docs/examples/grpo.py")["train"]
+    train = runpy.run_path(SCRIPT)["train"]
     sizes = {"max_completion_length": 3, "num_generations": 2, "per_device_train_batch_size": 2}
     options = sizes | {"max_steps": 2, "use_cpu": device == "cpu", "output_dir": str(tmp_path)}
     patch = train(str(tmp_path / "model"), lora, **options)
@@ -75,10 +77,10 @@ def test_a_rollout_gives_all_its_memory_back(rows, tiny_model, device):
     model = tiny_model(dtype=torch.bfloat16)
     kgen.patch(model, training=True, strict=True)
     ids = torch.ones(rows, 5, device=device).long()
-    model.generate(ids, **GREEDY)  # torch keeps some for itself after a first capture
+    model.generate(ids.repeat(2, 1), **GREEDY)  # cuBLAS keeps a workspace after a first capture
     torch.cuda.empty_cache()
     before = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
-    model.generate(ids.repeat(2, 40), max_new_tokens=50)
+    model.generate(ids.repeat(1, 40), max_new_tokens=50)
     assert (torch.cuda.memory_allocated(), torch.cuda.memory_reserved()) <= before
 
 
@@ -97,3 +99,24 @@ def test_lm_evaluation_harness_gives_the_same_answers(tiny_model, tokenizer):
     got = answers(model)
     assert got[0] == expected[0] and any("page_table" in name for name in patch.calls)
     torch.testing.assert_close(got[1], expected[1], rtol=1e-3, atol=1e-3)
+
+
+GRPO = """
+import os, runpy, sys, torch, torch.distributed as dist
+
+rank = int(os.environ["RANK"])
+os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "LOCAL_WORLD_SIZE": "2"}
+dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
+sizes = {"max_completion_length": 2, "num_generations": 2, "per_device_train_batch_size": 2}
+options = sizes | {"max_steps": 1, "use_cpu": True, "ddp_backend": "gloo", "save_strategy": "no"}
+patch = runpy.run_path(sys.argv[1])["train"]("model", False, **options)
+assert any("page_table" in name for name in patch.calls) and not patch.fallbacks, str(patch)
+assert sys.modules["accelerate"].PartialState().num_processes == 2
+"""
+
+
+def test_grpo_in_two_processes(tiny_model, tokenizer, tmp_path):
+    pytest.importorskip("trl")
+    for each in (tiny_model("qwen3", **SMALL), tokenizer):
+        each.save_pretrained(tmp_path / "model")
+    run_ranks(GRPO, tmp_path, SCRIPT)

@@ -1,6 +1,6 @@
 """Training on two processes over gloo, against one unpatched model that sees both batches."""
 
-from support import run_ranks
+from ranks import run_ranks
 
 RANK = """
 import os, torch, torch.distributed as dist, transformers, kgen
@@ -54,4 +54,4 @@ def test_ddp_and_fsdp2(tiny_model, tmp_path):
     for name in ("tied", "untied"):
         model = tiny_model("qwen3", num_hidden_layers=1, tie_word_embeddings=name == "tied")
         model.save_pretrained(tmp_path / name)
-    run_ranks(lambda rank: [RANK], tmp_path, {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""})
+    run_ranks(RANK, tmp_path)

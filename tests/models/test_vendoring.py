@@ -1,5 +1,6 @@
 """`generated.model`: the patcher where kgen is not installed."""
 
+import copy
 import json
 import os
 import re
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from generating import assert_same_scores, left_padded
 from support import ROOT, assert_passes_ruff, assert_refused, edit
 
 PROGRAM = """
@@ -72,11 +74,30 @@ def test_llama_8bs_folder_can_be_reviewed(kgen):
     kgen("render")
     paths = {path for path in Path("generated").rglob("*") if path.is_file()}
     assert sum(path.read_text().count("\n") for path in paths) < 8000
-    unused = "protein|training|expert|quantized|packed|checkpoints|modules/|mistral"
+    unused = "paged|lora|protein|training|expert|quantized|packed|checkpoints|modules/|mistral"
     assert [path for path in paths if re.search(unused, str(path))] == []
     readme = Path("generated/model/README.md")
     rows = re.findall(r"^\| `(.*?)` \| \S.* \|$", readme.read_text(), re.MULTILINE)
     assert {Path("generated", name) for name in rows} == paths - {readme}
+
+
+@pytest.mark.parametrize("targets", ["all-linear", None], ids=["all projections", "peft's choice"])
+def test_a_folder_for_rollouts(targets, tiny_model, kgen, vendored, device):
+    """It is in bfloat16, and serves float32 weights under autocast."""
+    peft = pytest.importorskip("peft")
+    model = tiny_model(num_hidden_layers=1)
+    model.config.save_pretrained("model")
+    options = ("--paged", "--lora", 2, "--dtype", "bf16")
+    assert kgen("init", "--model", "model", *options).exit_code == kgen("render").exit_code == 0
+    settings = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
+    plain = copy.deepcopy(model := peft.get_peft_model(model, settings))
+    patch = vendored().patch(model)
+    options = left_padded([[5], [7, 11]], device) | {"max_new_tokens": 2}
+    with torch.autocast(device, torch.bfloat16):
+        assert_same_scores(model, plain, options | {"sequence_bias": [[[7], 100.0]]}, tolerance=0.1)
+    assert {"lora", "prefill", "decode"} <= {name.split("_")[0] for name in patch.calls}
+    assert not patch.fallbacks
+    assert_passes_ruff(Path("generated"))
 
 
 def test_a_quantized_mixtures_folder_loads_it(tiny_model, kgen, vendored, tmp_path, device):

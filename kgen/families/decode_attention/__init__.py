@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from kgen.families.decode_attention.parameters import AttentionParameters
-from kgen.families.decode_attention.tiles import AttentionStage, Tile
+from kgen.families.decode_attention.tiles import AttentionStage, TableStage, TableTile, Tile
 from kgen.families.decode_attention.variables import variables
 from kgen.kit.family import Family, Stage
 from kgen.kit.signature import Signature
@@ -17,12 +17,12 @@ class DecodeAttention(Family[AttentionParameters]):
     name = "decode_attention"
     summary = "Attention of one new token for each row, over a contiguous or paged KV cache"
     parameters_type = AttentionParameters
-    tile_types = (Tile,)
+    tile_types = (Tile, TableTile)
     template = "decode_attention/main.py.jinja"
     kernel_templates = ("decode_attention/cache.py.jinja", "decode_attention/kernels.py.jinja")
 
     def stages(self, parameters: AttentionParameters) -> Sequence[Stage[Any]]:
-        return [AttentionStage(parameters)]
+        return [(TableStage if parameters.page_table else AttentionStage)(parameters)]
 
     def signatures(self, parameters: AttentionParameters) -> Sequence[Signature]:
         return [parameters.signature]

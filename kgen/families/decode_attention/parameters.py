@@ -46,8 +46,8 @@ class AttentionParameters(RopeParameters):
         for name, is_set in {"rope": self.rotates, "qk_norm": self.normalizes}.items():
             if is_set and not self.append:
                 raise KgenError(f"{name}: needs append, since it also changes the new key")
-        if self.page_table and not self.paged:
-            raise KgenError("page_table: needs a page_size")
+        if self.page_table and (self.page_size % 16 or not self.paged):
+            raise KgenError("page_table: needs a page_size that is a multiple of 16")
         if self.output_gate and not self.append:
             raise KgenError("output_gate: needs append, since the gates come in qkv")
         if not self.rotates and (self.query_scales or self.rotary_dim != self.head_dim):

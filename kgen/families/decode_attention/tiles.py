@@ -7,7 +7,7 @@ from itertools import product
 from kgen.families.decode_attention.parameters import AttentionParameters
 from kgen.kit import fields
 from kgen.kit.buckets import Bucket
-from kgen.kit.family import Stage, next_power_of_two, num_warps_field, pdl_field
+from kgen.kit.family import Stage, maxnreg_field, next_power_of_two, num_warps_field, pdl_field
 from kgen.kit.targets import Target
 
 
@@ -20,12 +20,9 @@ class Tile:
     pdl: bool = pdl_field()
 
 
-# A table's width says little about its rows, so only their number counts.
-_TABLE_BUCKETS = (
-    Bucket((4, None), ((1, 1024), (4, 2048))),
-    Bucket((32, None), ((16, 1024), (32, 1024))),
-    Bucket((None, None), ((64, 1024), (192, 768))),
-)
+@dataclass(frozen=True)
+class TableTile(Tile):
+    maxnreg: int = maxnreg_field()
 
 
 class AttentionStage(Stage[Tile]):
@@ -42,7 +39,6 @@ class AttentionStage(Stage[Tile]):
 
     def __init__(self, parameters: AttentionParameters) -> None:
         self._parameters = parameters
-        self.buckets = _TABLE_BUCKETS if parameters.page_table else self.buckets
         self._row_bytes = parameters.variables["padded_dim"] * parameters.dtype.itemsize
 
     def heuristic(self, target: Target, bucket: Bucket) -> Tile:
@@ -70,3 +66,37 @@ class AttentionStage(Stage[Tile]):
     def _stages(self, blocks: int) -> int:
         """To have this many blocks loaded at once. A page's number takes as many stages again."""
         return 2 * blocks - 1 if self._parameters.paged else blocks
+
+
+class TableStage(AttentionStage):
+    """A table's width says little about its rows, so only their number counts."""
+
+    tile_type = TableTile
+    buckets = (
+        Bucket((4, None), ((1, 1024), (4, 1024))),
+        Bucket((32, None), ((16, 1024), (32, 1024))),
+        Bucket((None, None), ((64, 1040), (192, 768))),
+    )
+
+    def heuristic(self, target: Target, bucket: Bucket) -> Tile:
+        """Many rows do best with four small programs on a multiprocessor, which hide each other."""
+        p, index = self._parameters, self.buckets.index(bucket)
+        is_small = self._row_bytes <= 256 and p.group <= 16 and p.dtype.itemsize == 2
+        block_t = min(128 if index == 1 else 64, max(32_768 // self._row_bytes, 16))
+        programs, most = 3 if index == 0 and is_small else 1, 128 * (is_small and target.tma)
+        tile = TableTile(block_t, programs, 4, 3, target.pdl, 0)
+        tile = replace(tile, programs=2, num_stages=2, maxnreg=most) if index == 2 else tile
+        while self.why_invalid(tile, target) and tile.block_t > 16:
+            tile = replace(tile, block_t=tile.block_t // 2)
+        return tile
+
+    def candidates(self, target: Target, bucket: Bucket) -> Iterator[Tile]:
+        usual = self.heuristic(target, bucket)
+        counts = (usual.programs,) if bucket == self.buckets[-1] else (1, 3)
+        for block_t, programs, stages in product((32, 64, 128), counts, (2, 3)):
+            yield replace(usual, block_t=block_t, programs=programs, num_stages=stages)
+
+    def why_invalid(self, tile: Tile, target: Target) -> str | None:
+        if self._parameters.page_size % tile.block_t:
+            return "block_t must divide page_size"
+        return super().why_invalid(tile, target)

@@ -10,7 +10,7 @@ from itertools import product
 from kgen.families.gated_delta_net.parameters import DeltaNetParameters
 from kgen.kit import fields
 from kgen.kit.buckets import Bucket
-from kgen.kit.family import Stage, num_warps_field, pdl_field
+from kgen.kit.family import Stage, maxnreg_field, num_warps_field, pdl_field
 from kgen.kit.targets import Target
 
 _COMMON = "gated_delta_net/common.py.jinja"
@@ -27,7 +27,7 @@ class StepTile:
 class PrepareTile:
     span: int = fields.power_of_two("Neighbouring tokens that one thread convolves.", 1, 16)
     num_warps: int = num_warps_field()
-    maxnreg: int = fields.integer("Registers for each thread; 0 for no limit.", 0, 255)
+    maxnreg: int = maxnreg_field()
     prefetch: bool = fields.flag("Bring a program's later heads into L2 at its start.")
 
 
@@ -77,14 +77,9 @@ class PrepareStage(Stage[PrepareTile]):
         for span, registers, prefetch in product(spans, (0, 168), (False, True)):
             yield PrepareTile(span, 4, registers, prefetch)
 
-    def why_invalid(self, tile: PrepareTile, target: Target) -> str | None:
-        if (tile.maxnreg or tile.prefetch) and target.warp_size != 32:
-            return "maxnreg and prefetch need an NVIDIA GPU"
-        return super().why_invalid(tile, target)
-
 
 class ScanStage(Stage[ScanTile]):
-    """Few sequences split each head to fill the GPU. A whole head takes in the gated norm."""
+    """Splitting a head fills the GPU. A program that has a whole one does its gated norm too."""
 
     name = "scan"
     tile_type = ScanTile
@@ -99,11 +94,8 @@ class ScanStage(Stage[ScanTile]):
         p = self._parameters
         if p.dtype.itemsize == 4:
             return ScanTile(min(p.value_dim, 2048 // p.key_dim, 32), 4 if p.key_dim < 64 else 8, 1)
-        whole = ScanTile(p.value_dim, max(p.value_dim // 16, 4), 3)
-        if bucket.limit is None and target.tma and not self.why_invalid(whole, target):
-            return whole
         # Hopper's products take 64 rows. Elsewhere that many would spill.
-        tile = ScanTile(min(p.value_dim, 64 if target.tma else 32), 4, 3)
+        tile = ScanTile(min(p.value_dim, 64 if target.tma else 32), 4, 3 if bucket.limit else 2)
         while tile.num_stages > 1 and self.why_invalid(tile, target):
             tile = replace(tile, num_stages=tile.num_stages - 1)
         return tile

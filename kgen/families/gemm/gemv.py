@@ -43,19 +43,28 @@ class GemvStage(Stage[GemvTile]):
         if p.k > 4096:
             is_longest = (p.k > 8192 and rows == 1) or p.k > _MOST_STEPS * 2048
             block_k, warps = (4096, 8) if is_longest else (2048, 4)
-        elif p.k > 1024 and -p.k % 2048 <= -p.k % 1024 and rows == 1 and not p.gated:
+        elif p.k > 1024 and -p.k % 2048 <= -p.k % 1024 and rows == 1 and self._takes_long_steps:
             block_k, warps = 2048, 8
         else:
-            block_k, warps = min(max(next_power_of_two(p.k), 16), 1024), 4
+            block_k = min(max(next_power_of_two(p.k), 16), 1024)
+            warps = 2 if block_k == 2 * _WARP_COLUMNS else 4  # so that they all lie along K
         elements = max(4 * block_k, 4096)
         if not target.pdl:  # no kernel waits beside this one
             elements, warps = 16_384, 8
         block_n = min(elements // block_k // p.products, next_power_of_two(p.columns), 256)
         return GemvTile(rows, block_n, block_k, warps, target.pdl)
 
+    @property
+    def _takes_long_steps(self) -> bool:
+        """A weight so small that all of it is loaded before the wait gains from a single step."""
+        p = self._parameters
+        return p.n * p.k <= 2**22 or not (p.gated or (p.k == 2048 and p.n > 8192))
+
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[GemvTile]:
         """All warps lie along K, so that no block passes through shared memory."""
         p, rows = self._parameters, bucket.sizes[0]
+        if p.k <= 2 * _WARP_COLUMNS:
+            yield from (GemvTile(rows, n, 2 * _WARP_COLUMNS, 2, target.pdl) for n in (2, 4, 8))
         for block_k, block_n, warps in product((1024, 2048, 4096), (1, 2, 4, 8), (4, 8)):
             per_thread = block_n * p.products * block_k // (warps * target.warp_size)
             is_filled = warps * _WARP_COLUMNS <= block_k <= max(next_power_of_two(p.k), 1024)

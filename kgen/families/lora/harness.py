@@ -18,7 +18,11 @@ from kgen.kit.harness import Case, Implementation, Promise, Reach
 from kgen.kit.signature import Signature
 from kgen.kit.tensors import Tensors, Values, widen
 
-_ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
+_ACTIVATIONS: dict[str, Any] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
 _TESTED_WIDTHS = {"n": 144, "n0": 144, "n1": 48, "n2": 33, "n3": 1}
 _LONGEST_INTERPRETED = 1100
 

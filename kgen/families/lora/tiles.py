@@ -27,7 +27,7 @@ class LoraStage(Stage[Tile]):
 
     name = "lora"
     tile_type = Tile
-    buckets = (Bucket(512, (1, 64)), Bucket(None, (4096,)))
+    buckets = (Bucket(16, (1, 16)), Bucket(64, (64,)), Bucket(512, (256,)), Bucket(None, (4096,)))
 
     def __init__(self, parameters: LoraParameters) -> None:
         self._parameters = parameters
@@ -38,10 +38,14 @@ class LoraStage(Stage[Tile]):
         block_k, block_n = min(columns, max(next_power_of_two(p.k), 16)), min(columns, 128)
         if p.dtype.itemsize == 4:  # without tensor cores, all operands lie in registers
             block_k, block_n = min(block_k, 32), min(block_n, 64)
-        elif bucket.limit is None:
-            return Tile(32, min(block_k, 128), 1, block_n, 4, 3, target.pdl)
         splits = min(-(-p.k // block_k), max(512 // p.padded_rank, 1)) if bucket.limit else 1
-        return Tile(16, block_k, splits, block_n, 4, 1, target.pdl)
+        if p.dtype.itemsize == 4 or bucket.limit == 16 or (bucket.limit == 64 and splits <= 8):
+            return Tile(16, block_k, splits, block_n, 4, 1, target.pdl)
+        rows = 64 if bucket.limit == 512 and p.padded_rank <= 32 else 32
+        tile = Tile(rows, max(block_k // 2, 16), min(splits, 8), block_n, rows // 8, 3, target.pdl)
+        while self.why_invalid(tile, target) and tile.block_k > 16:
+            tile = replace(tile, block_k=tile.block_k // 2)
+        return tile
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[Tile]:
         usual = self.heuristic(target, bucket)

@@ -16,7 +16,7 @@ class PrefillParameters:
     kv_heads: int = fields.integer("Of the keys and values.", 1, 256, fields.same_as("heads"))
     head_dim: int = fields.integer("Elements in a head.", 2, 256)
     dtype: DType = fields.dtype("Of the queries and the cache.", DType.BFLOAT16)
-    page_size: int = fields.power_of_two("Tokens in a page.", 16, 4096, 64)
+    page_size: int = fields.power_of_two("Tokens in a page.", 16, 4096, 128)
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:

@@ -31,7 +31,10 @@ class PrefillStage(Stage[Tile]):
 
     def heuristic(self, target: Target, bucket: Bucket) -> Tile:
         p = self._parameters
-        tile = Tile(64, min(p.page_size, 64 if target.tma or p.padded_dim <= 128 else 32), 4, 3)
+        tile = Tile(64, min(p.page_size, 64 if p.padded_dim <= 128 else 32), 4, 3)
+        if target.architecture == "sm_90":  # a page's number takes half of the stages
+            wide = Tile(128, min(p.page_size, 64), 8, 3)
+            tile = wide if p.padded_dim > 128 else replace(tile, num_stages=5)
         if p.dtype.itemsize == 4:  # without tensor cores, the operands lie in registers
             tile = Tile(32 if p.padded_dim <= 64 else 16, 16, 4, 1)
         while self.why_invalid(tile, target) and tile.num_stages > 1:
@@ -39,14 +42,14 @@ class PrefillStage(Stage[Tile]):
         return tile
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[Tile]:
-        for block_m, block_t, stages in product((64, 128), (32, 64, 128), (2, 3, 4)):
+        for block_m, block_t, stages in product((64, 128), (32, 64, 128), (3, 5)):
             yield Tile(block_m, block_t, block_m // 16, stages)
 
     def why_invalid(self, tile: Tile, target: Target) -> str | None:
         p = self._parameters
         if tile.block_t > p.page_size:
             return f"block_t is at most page_size, {p.page_size}"
-        rows = 2 * tile.block_t * tile.num_stages + tile.block_m
+        rows = 2 * tile.block_t * (tile.num_stages // 2 + 1) + tile.block_m
         if (needed := rows * p.padded_dim * p.dtype.itemsize) > target.shared_memory:
             return f"it needs {needed:,} B of shared memory, of {target.shared_memory:,}"
         return super().why_invalid(tile, target)

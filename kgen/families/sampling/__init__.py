@@ -14,6 +14,7 @@ from kgen.kit.targets import Target
 if TYPE_CHECKING:
     from kgen.kit.harness import Harness
 
+_FEW_ROWS = 16
 _MOST_CHUNKS = 256  # each program reads a number from every other
 # Each of four bits. As a float32, a value of that dtype has zeros after them.
 _DIGITS = {DType.BFLOAT16: 4, DType.FLOAT16: 5, DType.FLOAT32: 8}
@@ -39,19 +40,19 @@ class Tile:
 class SamplingStage(Stage[Tile]):
     name = "sampling"
     tile_type = Tile
-    buckets = (Bucket(None, (1, 2)),)
+    buckets = (Bucket(_FEW_ROWS, (1, 2)), Bucket(None, (128,)))
 
     def __init__(self, parameters: SamplingParameters) -> None:
         self._vocabulary = parameters.vocab_size
 
     def heuristic(self, target: Target, bucket: Bucket) -> Tile:
         padded = next_power_of_two(self._vocabulary)
-        return Tile(max(min(padded // 2, 1024), padded // _MOST_CHUNKS, 16), 4, target.pdl)
+        most = 1024 if bucket.limit else 2048
+        return Tile(max(min(padded // 2, most), padded // _MOST_CHUNKS, 16), 4, target.pdl)
 
     def candidates(self, target: Target, bucket: Bucket) -> list[Tile]:
-        return [
-            Tile(block, warps, target.pdl) for block in (512, 1024, 2048) for warps in (2, 4, 8)
-        ]
+        blocks = (512, 1024, 2048) if bucket.limit else (1024, 2048, 4096)
+        return [Tile(block, warps, target.pdl) for block in blocks for warps in (2, 4, 8)]
 
     def why_invalid(self, tile: Tile, target: Target) -> str | None:
         if self._vocabulary > _MOST_CHUNKS * tile.block:
@@ -110,7 +111,11 @@ class Sampling(Family[SamplingParameters]):
         self, parameters: SamplingParameters, tiles: Mapping[str, Sequence[Any]]
     ) -> Mapping[str, Any]:
         digits = (f"torch.{dtype}: {_DIGITS[dtype]}" for dtype in parameters.dtypes)
-        return {"digits": ", ".join(digits), "dtypes": " or ".join(parameters.dtypes)}
+        return {
+            "few_rows": _FEW_ROWS,
+            "digits": ", ".join(digits),
+            "dtypes": " or ".join(parameters.dtypes),
+        }
 
 
 FAMILIES = (Sampling(),)

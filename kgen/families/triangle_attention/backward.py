@@ -7,9 +7,9 @@ from typing import Any
 from kgen.families.triangle_attention.parameters import MOST_KEYS, TriangleAttentionParameters
 from kgen.kit import fields
 from kgen.kit.dtypes import DType
-from kgen.kit.family import Stage, num_warps_field
+from kgen.kit.family import Stage, maxnreg_field, num_warps_field
 from kgen.kit.pairs import backward
-from kgen.kit.pairs.tiles import maxnreg_field, num_stages_field
+from kgen.kit.pairs.tiles import num_stages_field
 
 _TIMED_AT = 512
 _TEMPLATES = {"gate": "gate", "queries": "core", "keys": "core", "bias": "core"}

@@ -13,13 +13,12 @@ from kgen.families.triangle_attention.parameters import (
 from kgen.kit import fields
 from kgen.kit.buckets import Bucket
 from kgen.kit.dtypes import DType
-from kgen.kit.family import Stage, num_warps_field
+from kgen.kit.family import Stage, maxnreg_field, num_warps_field
 from kgen.kit.pairs import packing
 from kgen.kit.pairs.tiles import (
     block_pairs_field,
     has_tanh,
     is_hopper,
-    maxnreg_field,
     num_stages_field,
     programs_field,
     split_rows,

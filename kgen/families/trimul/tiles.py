@@ -14,7 +14,6 @@ from kgen.kit.pairs.tiles import (
     block_pairs_field,
     has_tanh,
     is_hopper,
-    is_nvidia,
     num_stages_field,
     programs_field,
     tanh_field,
@@ -143,7 +142,7 @@ class ResidentFront(_TriMulStage[ResidentFrontTile]):
         for (pairs, slices, stages), block in product(shapes, (32, 64)):
             block = min(block, self._hidden)
             steps = 2 * self._hidden // (block * slices)
-            prefetch = stages == 1 and is_nvidia(target)
+            prefetch = stages == 1 and target.is_nvidia
             tile = ResidentFrontTile(pairs, block, steps, 1, pairs // 16, stages, tanh, prefetch)
             fitting = target.shared_memory // (self._least_shared_memory(tile) + 1024)
             yield replace(tile, programs=max(min(fitting, 4), 1))
@@ -184,7 +183,7 @@ class ResidentBack(_TriMulStage[ResidentBackTile]):
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[ResidentBackTile]:
         tanh = self._has_tanh(target)
         for pairs, programs, stages in ((64, 2, 1), (64, 3, 1), (128, 1, 1), (64, 2, 2)):
-            prefetch = stages == 1 and is_nvidia(target)
+            prefetch = stages == 1 and target.is_nvidia
             yield ResidentBackTile(pairs, self._dim, programs, pairs // 16, stages, tanh, prefetch)
 
     def _least_shared_memory(self, tile: ResidentBackTile) -> int:

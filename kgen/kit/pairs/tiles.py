@@ -12,12 +12,8 @@ def is_hopper(target: Target) -> bool:
     return target.architecture == "sm_90"
 
 
-def is_nvidia(target: Target) -> bool:
-    return str(target.architecture).startswith("sm_")
-
-
 def has_tanh(target: Target, compute_dtype: DType) -> bool:
-    return compute_dtype != DType.FLOAT32 and is_nvidia(target)
+    return compute_dtype != DType.FLOAT32 and target.is_nvidia
 
 
 def split_rows(target: Target) -> int:
@@ -27,11 +23,6 @@ def split_rows(target: Target) -> int:
 
 def why_invalid(tile: Any, target: Target, compute_dtype: DType, shared_memory: int) -> str | None:
     """`shared_memory` is the least that the tile takes. The compiler may add to it."""
-    if getattr(tile, "prefetch", False) and not is_nvidia(target):
-        return "prefetch needs an NVIDIA GPU"
-    maxnreg = getattr(tile, "maxnreg", 0)
-    if maxnreg and (maxnreg < 32 or not is_nvidia(target)):
-        return "maxnreg needs an NVIDIA GPU, and to be at least 32"
     if getattr(tile, "tanh", False) and not has_tanh(target, compute_dtype):
         return "tanh needs an NVIDIA GPU and a 16-bit compute_dtype"
     if shared_memory > target.shared_memory:
@@ -53,7 +44,3 @@ def num_stages_field() -> Any:
 
 def tanh_field() -> Any:
     return fields.flag("Take sigmoids from NVIDIA's approximate tanh instruction.")
-
-
-def maxnreg_field() -> Any:
-    return fields.integer("Most registers in a thread, or 0 for any number.", 0, 255, 0)

@@ -62,7 +62,7 @@ class Pool:
 class Graph:
     def __init__(self, pool: Pool | None) -> None:
         """Without a pool, it stays eager."""
-        self._pool, self._calls = pool, list[str]()
+        self._pool, self._calls = pool, Counter[str]()
         self._captured: tuple[Capture, torch.Tensor] | None = None
 
     @property
@@ -88,7 +88,7 @@ class Graph:
 
     def _eagerly(self, work: Work, kernels: Mapping[str, Found]) -> torch.Tensor:
         calls: list[str] = []
-        result, self._calls = work(launcher(kernels, calls.append)), calls
+        result, self._calls = work(launcher(kernels, calls.append)), Counter(calls)
         return result
 
 

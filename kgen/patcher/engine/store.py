@@ -25,7 +25,7 @@ class Store:
         except IndexError:
             return None, None
 
-    def take(self, model: Snapshot, key: object, rows: int, length: int, steps: int) -> Session:
+    def take(self, model: Snapshot, key: object, rows: int, length: int, steps: int) -> Any:
         """A session for rows of this length, which up to `steps` more tokens will follow."""
         (session, pool), steps = self.pop(), max(steps, 1)
         least = length + min(steps, _FEWEST_STEPS)

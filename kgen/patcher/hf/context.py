@@ -23,7 +23,7 @@ class Context:
     def __init__(self, source: Source, table: Table) -> None:
         self.kernels, self.table = Kernels(source), table
         self.generate: Any = None  # optional features set these, for `hf.generation`
-        self.with_adapter: Any = None
+        self.adapters: Any = None
         self._mismatches: dict[Any, str | None] = {}
 
     def part_of(self, module: Any) -> Any:

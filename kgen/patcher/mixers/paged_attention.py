@@ -13,7 +13,7 @@ from . import Settings
 from .attention import Attention
 from .paged import PagedMixer, Pages
 
-PAGE_SIZE = 64
+PAGE_SIZE = 128
 _LONG_PROMPT = 1024  # from here on, torch's attention gains more than it takes to plan for a shape
 
 

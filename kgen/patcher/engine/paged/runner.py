@@ -4,6 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +31,9 @@ class Sequences(NamedTuple):
 
 class _Step(NamedTuple):
     ids: torch.Tensor
-    indices: torch.Tensor  # which the batch's tensors are views of
+    joined: Any  # on the host
+    arrays: list[Any]  # its parts
+    indices: torch.Tensor  # its copy on the device, whose parts the batch has
     batch: PagedBatch
     graph: Graph
 
@@ -80,9 +83,7 @@ class Runner:
         batch = PagedBatch(tables, *views[:5], int(counts[0]) * bool(is_even))  # type: ignore[call-arg]
         return Graph(None).run(partial(self._forward, model, ids, batch), model.kernels, calls)
 
-    def step(
-        self, model: Snapshot, ids: torch.Tensor, sequences: Sequences, calls: Counter[str]
-    ) -> torch.Tensor:
+    def step(self, model: Snapshot, ids: Any, sequences: Sequences, calls: Counter[str]) -> Any:
         """The hidden states after one more token of each. They last until the next step."""
         size = next((size for size in _SIZES if size >= len(ids)), -(-len(ids) // 128) * 128)
         if self._pool is None:
@@ -103,19 +104,26 @@ class Runner:
         self._compiled.add((model.dtype, size))
 
     def _run(self, model: Snapshot, ids: Any, sequences: Sequences, size: int, calls: Any) -> Any:
-        tables = [_padded(table, size, -1) for table in sequences.page_tables.values()]
-        lengths = _padded(sequences.lengths, size, 0)
-        arrays = [lengths, np.maximum(lengths - 1, 0), np.arange(size), *tables]
-        joined, key = _joined(arrays), (size, *(table.shape[1] for table in tables))
-        if key not in self._steps:
-            views = _views(indices := ids.new_empty(len(joined), dtype=torch.int32), arrays)
-            batch = PagedBatch(dict(zip(sequences.page_tables, views[3:], strict=True)), *views[:3])  # type: ignore[arg-type]
-            self._steps[key] = _Step(ids.new_zeros(size).long(), indices, batch, Graph(self._pool))
-        step = self._steps[key]
-        step.indices.copy_(_staged(joined, ids.device), non_blocking=True)
-        step.ids[: len(ids)] = ids.clamp(min=0)  # a failed draw is -1, and is reported later
+        (lengths, tables), rows = sequences, len(sequences.lengths)
+        key = (size, *(table.shape[1] for table in tables.values()))
+        step = self._steps[key] = self._steps.get(key) or self._new_step(ids, tables, size)
+        step.arrays[0][:rows], step.arrays[0][rows:] = lengths, 0
+        step.arrays[1][:rows] = lengths - 1
+        for own, table in zip(step.arrays[3:], tables.values(), strict=True):
+            own[:rows], own[rows:] = table, -1
+        step.indices.copy_(_staged(step.joined, ids.device), non_blocking=True)
+        # A failed draw is -1, and is reported later.
+        torch.clamp(ids.long(), min=0, out=step.ids[:rows])
         forward = partial(self._forward, model, step.ids, step.batch)
-        return step.graph.run(forward, model.kernels, calls)[: len(ids)]
+        return step.graph.run(forward, model.kernels, calls)[:rows]
+
+    def _new_step(self, ids: torch.Tensor, tables: Mapping[Paging, Any], size: int) -> _Step:
+        arrays = [np.arange(size)] * 3 + [np.zeros((size, t.shape[1])) for t in tables.values()]
+        joined = _joined(arrays)
+        views = _views(indices := ids.new_empty(len(joined), dtype=torch.int32), arrays)
+        batch = PagedBatch(dict(zip(tables, views[3:], strict=True)), *views[:3])
+        ids = ids.new_zeros(size, dtype=torch.int64)
+        return _Step(ids, joined, _views(joined, arrays), indices, batch, Graph(self._pool))
 
     def _forward(self, model: Snapshot, ids: Any, batch: PagedBatch, launch: Launch) -> Any:
         backbone, axes, tables = model.backbone, model.decoder.position_axes, {}
@@ -144,21 +152,21 @@ def _staged(array: Any, device: torch.device) -> torch.Tensor:
     return tensor.pin_memory() if device.type == "cuda" else tensor.clone()
 
 
-def _padded(array: Any, rows: int, value: int) -> Any:
-    padded = np.full((rows, *array.shape[1:]), value, np.int32)
-    padded[: len(array)] = array
-    return padded
-
-
 def _joined(arrays: Sequence[Any]) -> Any:
-    """So that one copy moves them all. Each starts at a multiple of 16 bytes, as kernels prefer."""
-    return np.concatenate([_padded(each.ravel(), _aligned(each.size), 0) for each in arrays])
+    """So that one copy moves them all."""
+    joined = np.zeros(sum(_aligned(each.size) for each in arrays), np.int32)
+    for view, each in zip(_views(joined, arrays), arrays, strict=True):
+        view[:] = each
+    return joined
 
 
-def _views(joined: torch.Tensor, arrays: Sequence[Any]) -> list[torch.Tensor]:
-    pieces = joined.split([_aligned(each.size) for each in arrays])
-    return [piece[: a.size].view(a.shape) for piece, a in zip(pieces, arrays, strict=True)]
+def _views(joined: Any, arrays: Sequence[Any]) -> list[Any]:
+    starts = accumulate((_aligned(each.size) for each in arrays), initial=0)
+    return [
+        joined[at : at + a.size].reshape(a.shape) for at, a in zip(starts, arrays, strict=False)
+    ]
 
 
 def _aligned(size: int) -> int:
+    """To 16 bytes, as kernels prefer."""
     return -(-size // 4) * 4

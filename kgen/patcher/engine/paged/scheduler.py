@@ -17,12 +17,11 @@ CHUNK = 8192  # the most tokens in one forward
 _FIRST_ROOM = 128  # new tokens of each row for which there are pages at first
 _TABLE_ROOM = 4096  # and for which its table has entries
 _SPARE_SHARE = 1 / 16  # of the weights: so much may go to further pages at once
-_ACTIVATIONS = 24  # a token's in a forward, as a multiple of the hidden size
 _SAMPLER_BYTES = 16  # for each logit
 
 
 class Logits(NamedTuple):
-    rows: Any  # of the call, rising
+    rows: Any  # of the call
     indices: torch.Tensor  # the same on the device
     values: torch.Tensor
 
@@ -49,11 +48,10 @@ class Scheduler:
         self.model, self._memory, self._calls = model, memory, calls
         self.lengths = np.zeros(len(prompts), np.int32)  # of a row that runs, and 0 of any other
         self._ends = np.array([len(prompt) + steps for prompt in prompts])
-        self._rows: tuple[Any, Any] | None = None
+        self.running = np.zeros(0, np.int64)
+        self._indices: torch.Tensor | None = None  # those on the device
         self._is_full: set[Paging] = set()
-        tokens, head = min(CHUNK, int(self._ends.sum())), model.decoder.head
-        self._spare = tokens * head.k * _ACTIVATIONS * model.like.itemsize
-        self._spare += len(prompts) * head.n * _SAMPLER_BYTES
+        self._spare = _working_bytes(model, min(CHUNK, int(self._ends.sum())), len(prompts))
 
         longest = max(map(len, prompts))
         wanted = {paging: self._first_count(paging, prompts, steps) for paging in memory.counts}
@@ -67,21 +65,17 @@ class Scheduler:
             entries = 1 << (-(-(longest + min(steps, _TABLE_ROOM)) // paging.size) - 1).bit_length()
             self.tables[paging] = PageTable(paging, len(prompts), entries, count)
 
-    @property
-    def running(self) -> Any:
-        return np.flatnonzero(self.lengths)
-
     def release(self, rows: Iterable[int]) -> None:
         for row in rows:
-            self.lengths[row], self._rows = 0, None
+            self._set_length([row], 0)
             for table in self.tables.values():
                 table.release(row)
 
     def has_room(self) -> bool:
         """Whether the next step needs no more pages than are free."""
         rows = self.running
-        tables = self.tables.values()
-        return all(t.lacking(rows, self.lengths[rows]).sum() <= len(t.free) for t in tables)
+        short = (table for table in self.tables.values() if len(table.free) < len(rows))
+        return all(t.lacking(rows, self.lengths[rows]).sum() <= len(t.free) for t in short)
 
     def advance(self, tokens: torch.Tensor, waiting: Mapping[int, Any]) -> Logits | None:
         """A step of the rows that run, and a prefill of those that wait, as far as pages last.
@@ -92,23 +86,28 @@ class Scheduler:
         rows, hidden = [], []
         if len(stepped := self.running):
             self.lengths[stepped] += 1
-            ids = tokens if len(stepped) == len(tokens) else tokens[self._placed()[1]]
+            ids = tokens.index_select(0, self._on_device())
             found = self._memory.runner.step(self.model, ids, self._sequences(stepped), self._calls)
-            rows, hidden = [*stepped], [found]
+            rows, hidden = stepped.tolist(), [found]
         sources = [*range(len(rows))]
-        for shared, found in self._admit(waiting):
+        for shared, found in self._admit(waiting) if waiting else ():
             sources += [sum(map(len, hidden)) + i for i, each in enumerate(shared) for _ in each]
             rows += [row for each in shared for row in each]
             hidden.append(found)
         if not rows:
             return None
         if len(rows) > len(stepped):
-            order = runner.to_device(np.array(sources)[np.argsort(rows)], tokens.device)
+            places = dict(zip(rows, sources, strict=True))
+            order = runner.to_device(
+                np.array([places[row] for row in self.running.tolist()]), tokens.device
+            )
             hidden = [torch.cat(hidden)[order]]
-        return Logits(*self._placed(), runner.logits(self.model, hidden[0], self._calls))
+        return Logits(
+            self.running, self._on_device(), runner.logits(self.model, hidden[0], self._calls)
+        )
 
     def _reserve_step(self) -> None:
-        """The last rows give way to the first."""
+        """The shortest rows give way, since they are the quickest to prefill again."""
         for table in self.tables.values():
             rows = self.running
             for row in rows[table.lacking(rows, self.lengths[rows])]:
@@ -161,7 +160,7 @@ class Scheduler:
                 for row in rows[1:] if is_last else ():
                     table.share(rows[0], row)
             if is_last:
-                self.lengths[rows], self._rows = end, None
+                self._set_length(rows, end)
         return [piece.rows for piece in pieces if piece.is_last], found
 
     def _sequences(self, rows: Any) -> runner.Sequences:
@@ -173,11 +172,16 @@ class Scheduler:
         tables = {paging: table.entries[rows] for paging, table in self.tables.items()}
         return runner.Sequences(self.lengths[rows], tables)
 
-    def _placed(self) -> tuple[Any, torch.Tensor]:
-        """The rows that run, on the host and on the device."""
-        if self._rows is None:
-            self._rows = (rows := self.running), runner.to_device(rows, self.model.like.device)
-        return self._rows
+    def _set_length(self, rows: Sequence[int], length: int) -> None:
+        self.lengths[rows] = length
+        # The longest come first, so that attention ends with short programs.
+        order = np.argsort(-self.lengths, kind="stable")
+        self.running, self._indices = order[: np.count_nonzero(self.lengths)], None
+
+    def _on_device(self) -> torch.Tensor:
+        if self._indices is None:
+            self._indices = runner.to_device(self.running, self.model.like.device)
+        return self._indices
 
     def _reserve(self, table: PageTable, row: int, start: int, end: int) -> bool:
         while not table.reserve(row, start, end):
@@ -209,6 +213,14 @@ class Scheduler:
             count += min(length // paging.size + rows * own, rows * _pages(paging, length + room))
         in_chunk = min(CHUNK, sum(map(len, prompts))) // paging.size
         return count + in_chunk * (0 < paging.window < max(map(len, prompts)))
+
+
+def _working_bytes(model: Snapshot, tokens: int, rows: int) -> int:
+    """Generously, for a forward: a layer's results twice, and those of the experts. Then logits."""
+    head, layers = model.decoder.head, len(model.mixers)
+    outputs = (w.shape[-2] for w in model.weights if w.ndim > 1 and w.shape[-2] != head.n)
+    widths = 2 * sum(outputs) // layers + 8 * head.k
+    return int(tokens * widths * model.like.itemsize + rows * head.n * _SAMPLER_BYTES)
 
 
 def _pages(paging: Paging, tokens: int) -> int:

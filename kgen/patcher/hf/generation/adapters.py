@@ -1,43 +1,58 @@
-"""Sees through peft's LoRA layers, each of which calls a base layer."""
+"""Sees through peft's LoRA layers: each is its base layer, with any live adapter as a child."""
 
+import sys
 from typing import Any
 
-from ...errors import UnsupportedError
-from .. import guard
+from torch import nn
 
-# Gradient checkpointing leaves this hook on the embedding. It does nothing without gradients.
-IDLE_HOOKS = ("make_inputs_require_grads",)
+from ...errors import UnsupportedError
+from ...linear.lora import Adapter
+from .. import guard
+from ..walk import Walk
+
 _HOME = "peft.tuners.lora.layer"
 _LAYERS = ("Linear", "Embedding", "ParamWrapper")
 # Merging folds all that these do into the base layer's weight.
 _VARIANTS = ("DoraLinearVariant", "DoraEmbeddingVariant")
 
 
-def base_view(module: Any, with_adapter: Any, *paths: str) -> Any:
+def swap_all(walk: Walk) -> None:
+    walk.context.adapters = sys.modules[__name__]
+
+
+def base_view(module: Any, *paths: str) -> Any:
     """The module with each base layer in the place of its LoRA layer, or else UnsupportedError.
 
     It looks only below `paths`, if there are any. The view shares all weights, and is to be read
-    but not called. `with_adapter` gives it a live LoRA layer's base layer, if kernels serve those.
+    but not called. A module without adapters is its own view.
     """
     while _is_of_peft(module):
-        is_live = not (reason := fallback_reason(module)) and state(module)[0]
-        if reason or (is_live and not with_adapter):
-            raise UnsupportedError(reason or "its adapter is not merged, and has no kernels here")
-        module = with_adapter(module) if is_live else module._modules["base_layer"]
+        if reason := _fallback_reason(module):
+            raise UnsupportedError(reason)
+        module = _with_adapter(module) if _live(module) else module._modules["base_layer"]
     children, views = module._modules, {}
     below = {first: rest for first, _, rest in (path.partition(".") for path in paths if path)}
     for name in below or children:
         if (child := children.get(name)) is None or not child._modules:
             continue
-        if (view := base_view(child, with_adapter, below.get(name, ""))) is not child:
+        if (view := base_view(child, below.get(name, ""))) is not child:
             views[name] = view
     return with_children(module, children | views) if views else module
 
 
-def fallback_reason(module: Any) -> str | None:
-    """Why a module of peft's may do more than LoRA does. None for any other module."""
+def adapted(view: Any) -> list[str]:
+    return [path for path, _ in view.named_modules() if path.endswith(".lora")]
+
+
+def state(module: Any) -> object:
+    """All of a module of peft's that its view depends on."""
     if not _is_of_peft(module):
         return None
+    return _fallback_reason(module) or (_live(module), dict(module.scaling))
+
+
+def _fallback_reason(module: Any) -> str | None:
+    """Why a module of peft's may do more than LoRA does."""
     kind = type(module)
     if kind.__module__ != _HOME or kind.__name__ not in _LAYERS:
         return f"it has a {kind.__module__}.{kind.__name__}, which is no plain LoRA layer"
@@ -51,15 +66,33 @@ def fallback_reason(module: Any) -> str | None:
     for variant in map(type, getattr(module, "lora_variant", {}).values()):
         if variant.__name__ not in _VARIANTS or not variant.__module__.startswith("peft."):
             return f"its adapter has a {variant.__name__}"
-    return guard.watchers(module, IDLE_HOOKS)  # `adapter_names` arrives through a hook
+    return guard.watchers(module, guard.IDLE_HOOKS)  # `adapter_names` arrives through a hook
 
 
-def state(module: Any) -> Any:
-    """The adapters that a LoRA layer's forward would add, and the scale of each that it has."""
-    if type(module).__module__ != _HOME or not hasattr(module, "scaling"):
-        return None
-    active = () if module.merged or module.disable_adapters else module.active_adapters
-    return [name for name in active if name in module.scaling], dict(module.scaling)
+def _live(layer: Any) -> list[str]:
+    """The adapters that its forward would add."""
+    active = () if layer.merged or layer.disable_adapters else layer.active_adapters
+    return [name for name in active if name in layer.scaling]
+
+
+def _with_adapter(layer: Any) -> Any:
+    (name, *others), base = _live(layer), layer._modules["base_layer"]
+    if type(layer).__name__ != "Linear" or base._modules or layer.fan_in_fan_out:
+        raise UnsupportedError("an adapter that is not merged is on no linear layer")
+    if others:
+        raise UnsupportedError("several adapters are active and not merged")
+    if name in layer.lora_variant or layer.lora_bias[name]:
+        raise UnsupportedError("an adapter that is not merged is no plain LoRA")
+    A, B, dropout = (layer._modules[f"lora_{part}"][name] for part in ("A", "B", "dropout"))
+    if {type(A), type(B)} != {nn.Linear} or type(dropout) not in (nn.Identity, nn.Dropout):
+        raise UnsupportedError("a module of an adapter was replaced")
+    if dropout.training and getattr(dropout, "p", 0):
+        raise UnsupportedError("dropout is on")
+    if A.weight.dtype != B.weight.dtype or A.bias is not None or B.bias is not None:
+        raise UnsupportedError("a weight of an adapter was replaced")
+    if reason := guard.watchers(A) or guard.watchers(B) or guard.watchers(dropout):
+        raise UnsupportedError(reason)
+    return with_children(base, {"lora": Adapter(A.weight, B.weight, float(layer.scaling[name]))})
 
 
 def _is_of_peft(module: Any) -> bool:

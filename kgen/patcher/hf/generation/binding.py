@@ -13,7 +13,7 @@ from ...report import Patch
 from .. import guard
 from ..context import Context, adapter, checked_tensors
 from ..layers import require_recent_transformers
-from . import adapters, mixed_precision, probe
+from . import mixed_precision, probe
 
 # What transformers puts on a sharded module. The step does their work itself.
 _TP_WRAPPERS = ("tp_forward", "tp_forward_pre_hook")
@@ -26,31 +26,33 @@ class BoundModel:
         require_recent_transformers()
         # An adapter elsewhere, as on a vision tower, has no part in a step.
         self._paths = (context.part_of(model).backbone, "lm_head")
-        self._with_adapter = context.with_adapter
-        binder = context.binder(view := self._view(model))
+        adapters = self._adapters = context.adapters
+        binder = context.binder(
+            view := adapters.base_view(model, *self._paths) if adapters else model
+        )
         self.decoder, self.binding = binder.bind(Decoder), binder.binding
-        self._adapted = _adapted(view)
+        self._adapted = adapters and adapters.adapted(view)
         weights, others = self.binding.tensors(view)
         context.require_plain(weights + others)
         uses = self.binding.kernels | self.binding.loop_kernels
-        self.kernels = context.kernel_set(uses, weights[0].dtype)
+        dtype = mixed_precision.computing_dtype(model, weights[0])
+        self.kernels = context.kernel_set(
+            uses, weights[0].dtype if isinstance(dtype, str) else dtype
+        )
         wrappers = _TP_WRAPPERS if self.binding.is_sharded else ()
-        self.watch = context.watch(view, self.binding, *wrappers, *adapters.IDLE_HOOKS)
+        self.watch = context.watch(view, self.binding, *wrappers, *guard.IDLE_HOOKS)
 
     def inspect(self, model: Any) -> Snapshot | str:
         """Or why the step would not give what the model's forward gives now."""
-        if not isinstance(found := self._inspect(model, model), str):
+        if not (isinstance(found := self._inspect(model, model), str) and self._adapters):
             return found  # so a plain model never pays for a search for adapters
         try:
-            view = self._view(model)
+            view = self._adapters.base_view(model, *self._paths)
         except UnsupportedError as reason:
             return str(reason)
-        if view is not model and _adapted(view) != self._adapted:
+        if view is not model and self._adapters.adapted(view) != self._adapted:
             return "its adapters were changed"
         return found if view is model else self._inspect(model, view)
-
-    def _view(self, model: Any) -> Any:
-        return adapters.base_view(model, self._with_adapter, *self._paths)
 
     def _inspect(self, model: Any, view: Any) -> Snapshot | str:
         if reason := self.watch.change(view):
@@ -92,14 +94,17 @@ class Rebinder:
 
     def __init__(self, patch: Patch, name: str, model: Any, context: Context) -> None:
         """`name` is that of the model's `generate` in the patch's report."""
-        self._name, self._context, self._layout = name, context, _layout(model)
+        self._name, self._context, self._layout = name, context, _layout(model, context.adapters)
         self.bound = self._bind(patch, model)
         self._probed: dict[Decoder, str | None] = {}
 
     def inspect(self, patch: Patch, model: Any) -> Snapshot | str:
         found = self._inspect(self.bound, model)
         # Only a call that would fall back pays for this, and each layout is bound only once.
-        if isinstance(found, str) and (layout := _layout(model)) != self._layout:
+        if (
+            isinstance(found, str)
+            and (layout := _layout(model, self._context.adapters)) != self._layout
+        ):
             self._layout, bound = layout, self._bind(patch, model)
             # The last one that worked may serve a copy, or this model once its adapter is gone.
             if isinstance(self.bound, str) or not isinstance(bound, str):
@@ -126,20 +131,19 @@ class Rebinder:
         return probed[found.decoder] or found
 
 
-def _layout(model: Any) -> list[object]:
+def _layout(model: Any, adapters: Any) -> list[object]:
     """What decides whether a decoder binds, and with which kernels."""
     return [
         (
-            (type(module), guard.watchers(module), adapters.fallback_reason(module)),
-            adapters.state(module),
-            [(p.shape, p.dtype, p.device) for p in module._parameters.values() if p is not None],
+            (type(module), guard.watchers(module), adapters and adapters.state(module)),
+            [_form(p) for p in module._parameters.values() if p is not None],
         )
         for module in model.modules()
     ]
 
 
-def _adapted(view: Any) -> list[str]:
-    return [path for path, _ in view.named_modules() if path.endswith(".lora")]
+def _form(weight: torch.Tensor) -> object:
+    return weight.shape, weight.dtype, weight.device, guard.autocast_dtype(weight)
 
 
 def _drops_cache(layer: Any) -> bool:

@@ -92,7 +92,7 @@ class Generate:
         from transformers.generation.utils import GenerateDecoderOnlyOutput
 
         outputs: Any = {"scores": sampler.scores, "logits": sampler.logits, **steps.cache}
-        return GenerateDecoderOnlyOutput(sequences=sequences, **outputs)  # type: ignore[arg-type]
+        return GenerateDecoderOnlyOutput(sequences=sequences, **outputs)
 
     def _faster(self, steps: Steps, sampler: Sampler, *call: Any) -> tuple[Any, Any]:
         """A subclass may have others for this call."""

@@ -6,6 +6,7 @@ Each test gives the reason why not, or None. All of them can be traced by torch.
 # ruff: noqa: F401
 from .calls import CACHE_NAMES, autocast_dtype, context, dtypes, require_plain, tensors
 from .forwards import (
+    IDLE_HOOKS,
     Transparent,
     backward_hooks,
     forward_slot,

@@ -14,6 +14,9 @@ from ...errors import UnsupportedError
 from . import hub
 from .methods import is_named
 
+# Gradient checkpointing leaves this hook on the embedding. It does nothing without gradients.
+IDLE_HOOKS = ("make_inputs_require_grads",)
+
 
 class Transparent:
     """The base of instance forwards that are known to give what the class's own gives."""

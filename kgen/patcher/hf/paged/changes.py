@@ -29,19 +29,21 @@ class Changes:
         self._modules, self._weights, self._watch = [*module.modules()], model.weights, bound.watch
         configs = {id(c): c for m in self._modules if (c := vars(m).get("config")) is not None}
         states = [getattr(each, "__dict__", {}) for each in (*self._modules, *configs.values())]
-        self._containers: list[Any] = states + [
+        containers = states + [
             value
             for state in states
             for name, value in state.items()
             if type(value) in _CONTAINERS and not name.startswith(_OF_OTHER_CALLS)
         ]
+        self._empty = [each for each in containers if not each]  # most are, and need less yet
+        self._containers = [each for each in containers if each]
         self._copies = [each.copy() for each in self._containers]
         self._mixers = [*{each[0].kind: each for each in model.mixers}.values()]
         self._layout = self._read()
 
-    def any(self) -> bool:
+    def has_any(self) -> bool:
         try:
-            if self._containers != self._copies:
+            if any(self._empty) or self._containers != self._copies:
                 return True
         except (
             RuntimeError,

@@ -28,10 +28,14 @@ def take_over(patch: Patch, manager: Any, inspect: Callable[..., Any], wants_syn
     if "_generation_step" in vars(manager) or manager.batch_processor is not None:
         return
     with _own_attention(manager):
-        found = inspect(patch, manager.model)
+        found: Any = inspect(patch, manager.model)
     settings = manager.continuous_batching_config
     maker = next((name for name in _MAKERS if hasattr(manager, name)), None)
-    reason = found if isinstance(found, str) else block_cache.fallback_reason(*found[:2], settings)
+    reason = (
+        found
+        if isinstance(found, str)
+        else block_cache.fallback_reason(found[0], found[1], settings)
+    )
     if reason or maker is None:
         return patch.count_fallback(manager.model, reason or "its continuous batching is unknown")
     # Our graphs take the place of its own, and the GPU then need not wait for its scheduler.
@@ -81,6 +85,7 @@ class _Forward:
         self._patch, self._manager, self._cache, self._inspect = patch, manager, cache, inspect
         self._found: Any = "it is not inspected yet"
         self._key: object = None
+        self._blocks: Any = None
 
     def _supports_logits_to_keep(self) -> bool:
         return True
@@ -110,15 +115,15 @@ class _Forward:
 
     def _refresh(self) -> None:
         """Between two batches, a server's user may change the model or move the cache."""
-        if not (isinstance(self._found, str) or self._found[2].any() or self._blocks.has_moved):
+        if not (isinstance(self._found, str) or self._found[2].has_any() or self._blocks.has_moved):
             return
         self._found = self._inspect(self._patch, self._manager.model)
         if isinstance(self._found, str):
             return
         model, paged, _ = self._found
         settings = self._manager.continuous_batching_config
-        blocks = block_cache.fallback_reason(model, paged, settings)
-        if isinstance(blocks := blocks or block_cache.read(self._cache, model, paged), str):
+        reason = block_cache.fallback_reason(model, paged, settings)
+        if isinstance(blocks := reason or block_cache.read(self._cache, model, paged), str):
             self._found = blocks
         elif (key := (graph_key(model), blocks.address)) != self._key:
             self._key, self._blocks = key, blocks

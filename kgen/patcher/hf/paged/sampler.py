@@ -25,14 +25,14 @@ class PagedSampler(Sampler):
 
     def choose_for(self, input_ids: torch.Tensor, logits: Logits, again: bool) -> torch.Tensor:
         """Other rows get any token. `again` says that some will need this step's noise later."""
-        (rows, length), (_, indices, values) = input_ids.shape, logits
-        if len(values) < rows and self._processors:  # they see all rows
+        (rows, length), values = input_ids.shape, logits.values
+        indices: Any = logits.indices
+        if self._processors:  # they see all rows, in order
             values = values.new_zeros(rows, values.shape[1]).index_copy_(0, indices, values)
+            indices = None
         self._draw = (rows, length, indices, again)
         tokens, self._draw = self.choose(input_ids, values), None
-        if len(tokens) == rows:
-            return tokens
-        return tokens.new_zeros(rows).index_copy_(0, indices, tokens)
+        return tokens if indices is None else tokens.new_zeros(rows).index_copy_(0, indices, tokens)
 
     def _noise(self, logits: torch.Tensor) -> torch.Tensor:
         if self._draw is None:
@@ -47,4 +47,4 @@ class PagedSampler(Sampler):
             )
         noise = logits.new_empty(rows, logits.shape[1], dtype=torch.float32)
         noise.exponential_(generator=generator)
-        return noise if len(logits) == rows else noise.index_select(0, indices)
+        return noise if indices is None else noise.index_select(0, indices)

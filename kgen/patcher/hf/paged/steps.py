@@ -47,7 +47,7 @@ class PagedSteps:
         ends = (c.eos_token_id for c in criteria if stock_name(c) == "EosTokenCriteria")
         self._ends = {-1, *(token for each in ends for token in each.flatten().tolist())}
         self._pads = config._pad_token_tensor is not None
-        self._is_finished = np.zeros(len(prompts), bool)
+        self._is_finished, self._unfinished = np.zeros(len(prompts), bool), len(prompts)
         self._early: dict[int, deque[int]] = defaultdict(deque)  # the tokens ahead of the loop
         self._memory: Memory | None = None
         self._cast: Cast | None = None
@@ -106,8 +106,8 @@ class PagedSteps:
         """Without a token to pad them with, they go on."""
         if self._memory is None or not self._pads:
             return False
-        rows = np.flatnonzero(finished.numpy() & ~self._is_finished)
-        self._is_finished[rows] = True
+        rows = np.flatnonzero(finished.numpy() & ~self._is_finished).tolist()
+        self._is_finished[rows], self._unfinished = True, self._unfinished - len(rows)
         self._scheduler.release(rows)
         for row in rows:
             self._early.pop(row, None)
@@ -122,6 +122,8 @@ class PagedSteps:
 
     def _waiting(self) -> list[int]:
         """The rows that need a token now, and have no pages."""
+        if len(self._scheduler.running) == self._unfinished:
+            return []
         rows = np.flatnonzero(~self._is_finished & (self._scheduler.lengths == 0))
         return [row for row in rows.tolist() if row not in self._early]
 
@@ -161,7 +163,7 @@ class PagedSteps:
         return to_device(column, input_ids.device)
 
     def _has_changed(self) -> bool:
-        if not (any(self.custom) and self._changes.any()):
+        if not (any(self.custom) and self._changes.has_any()):
             return False
         if isinstance(found := self._steps.inspect(), str) or graph_key(found) != self._key:
             return True
