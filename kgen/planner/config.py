@@ -33,7 +33,7 @@ class Document:
     model_type: str
     dtype: DType
     quant_config: QuantConfig | None = None  # if it is quantized
-    has_adapter: bool = False
+    adapter: Mapping[str, Any] | None = None  # the config of one that is stored with it
 
 
 def read(source: str, dtype: str | None = None, revision: str | None = None) -> Document:
@@ -42,7 +42,7 @@ def read(source: str, dtype: str | None = None, revision: str | None = None) -> 
     given = _repository(source, revision)
     with _reading(source):
         repository = given.base() if given else None
-        has_adapter = bool(given and given.find(ADAPTER_CONFIG))
+        adapter = given.table(ADAPTER_CONFIG) if given else None
     path = repository.folder / CONFIG if repository else Path(source).expanduser()
     text = files.read_settings(path, _MAX_BYTES)
     with _reading(source):
@@ -63,7 +63,7 @@ def read(source: str, dtype: str | None = None, revision: str | None = None) -> 
             raise KgenError("is quantized, which needs --dtype float16 or bfloat16")
     if quant_config and stored:
         quant_config = quant_config.with_tensors(stored)
-    return Document(source, raw, keys, str(keys["model_type"]), found, quant_config, has_adapter)
+    return Document(source, raw, keys, str(keys["model_type"]), found, quant_config, adapter)
 
 
 @contextmanager

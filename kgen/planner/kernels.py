@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,6 +49,15 @@ class Options(NamedTuple):
     lora_rank: int | None = None
 
 
+class _Lora(NamedTuple):
+    rank: int
+    targets: str  # a pattern for the paths of its modules
+    dtype: torch.dtype = torch.float32  # as `get_peft_model` makes them
+
+
+_PEFTS_DEFAULT = r".*\.(q_proj|v_proj|qkv_proj)"
+
+
 def plan(document: Document, root: Path, options: Options) -> Plan:
     ranks, trains, fallbacks, paged, lora_rank = options
     model, described = building.build(document, "meta"), features.described(root)
@@ -64,21 +74,30 @@ def plan(document: Document, root: Path, options: Options) -> Plan:
     layers = [name for name, each in model.named_modules() if isinstance(run.part_of(each), Layer)]
     is_served = ranks > 1 or (bool(layers) and whole.swapped.keys() >= {*layers})
     # torch's own code would unpack a quantized weight for each call.
-    needs_single = document.has_adapter or document.quant_config or not is_served
+    needs_single = document.adapter or document.quant_config or not is_served
     single = _SINGLE if fallbacks or needs_single else ()
     single = tuple(name for name in single if ranks == 1 or name.endswith(("norms", "residual")))
     reached = run.walk(*single)
-    if document.has_adapter and ranks == 1:
+    if document.adapter and ranks == 1:
         run.walk("hf.modules.linears", remark="Under an adapter: ")
+        if document.adapter.get("peft_type") == "LORA" and "generate" in whole.swapped:
+            with suppress(UnsupportedError):  # single modules serve it then
+                _add_to_the_loop(run, document, [_stored_lora(document.adapter, model.dtype)])
     if _give_own_orders(model):
         run.walk(*_WHOLE, *single, remark="If their orders differ: ")
     if trains:
         _add_training(run, document)
     if paged or lora_rank:
-        if "generate" not in whole.swapped:
-            reason = whole.left.get("generate", "it does not generate")
-            raise KgenError(f"--paged and --lora are not for this {document.model_type}: {reason}")
-        _add_to_the_loop(run, document, options)
+        # LoRA may be on every projection of the layers, or on those that peft takes by default.
+        loras = [_Lora(lora_rank, names) for names in (".*", _PEFTS_DEFAULT)] if lora_rank else []
+        try:
+            if "generate" not in whole.swapped:
+                raise UnsupportedError(whole.left.get("generate", "it does not generate"))
+            _add_to_the_loop(run, document, loras, paged)
+        except UnsupportedError as error:
+            raise KgenError(
+                f"--paged and --lora are not for this {document.model_type}: {error}"
+            ) from None
     _add_transposed(run, document)
     if not run.entries:
         raise KgenError(f"{document.source}: has no norm or linear layer that a kernel serves")
@@ -168,39 +187,40 @@ def _add_training(run: _DryRun, document: Document) -> None:
             run.add("Training: the norms after a branch, under autocast", keys | dtypes)
 
 
-def _add_to_the_loop(run: _DryRun, document: Document, options: Options) -> None:
-    """LoRA may be on every projection of the layers, or on those that peft takes by default."""
-    try:
-        decoder = run.binder(run.model).bind(Decoder)
-        uses = dict(PagedDecoder(decoder).kernels) if options.paged else {}
-        for names in (None, ("q_proj", "v_proj", "qkv_proj")) if options.lora_rank else ():
-            view = _with_adapters(run.model, f"{decoder.backbone}.layers.", options, names)
-            (binder := run.binder(view)).bind(Decoder)
-            uses |= binder.binding.kernels
-    except UnsupportedError as reason:
-        raise KgenError(
-            f"--paged and --lora are not for this {document.model_type}: {reason}"
-        ) from None
+def _stored_lora(config: Mapping[str, Any], dtype: torch.dtype) -> _Lora:
+    targets, rank = config.get("target_modules"), config.get("r")
+    if not isinstance(rank, int) or not isinstance(targets, str | list):
+        raise UnsupportedError("its rank or its modules are not given")
+    if isinstance(targets, list):
+        targets = "|".join(rf"(.*\.)?{re.escape(str(name))}" for name in targets)
+    return _Lora(rank, ".*" if targets == "all-linear" else targets, dtype)
+
+
+def _add_to_the_loop(
+    run: _DryRun, document: Document, loras: Sequence[_Lora], paged: bool = False
+) -> None:
+    decoder = run.binder(run.model).bind(Decoder)
+    uses = dict(PagedDecoder(decoder).kernels) if paged else {}
+    for lora in loras:
+        binder = run.binder(_with_adapters(run.model, f"{decoder.backbone}.layers.", lora))
+        binder.bind(Decoder)
+        uses |= binder.binding.kernels
     planned = set(run.entries)
     for wanted, use in uses.items():
-        if (
-            run.find(**(keys := json.loads(wanted) | {"dtype": str(document.dtype)})).name
-            not in planned
-        ):
+        keys = json.loads(wanted) | {"dtype": str(document.dtype)}
+        if run.find(**keys).name not in planned:
             run.add(_any_layer(use), keys)
 
 
-def _with_adapters(module: Any, within: str, options: Options, names: Any, path: str = "") -> Any:
-    """A view as `generate` makes of a peft model, whose adapters are float32."""
+def _with_adapters(module: Any, within: str, lora: _Lora, path: str = "") -> Any:
+    """A view as `generate` makes of a peft model."""
     if isinstance(module, torch.nn.Linear):
-        if not path.startswith(within) or (names and path.split(".")[-2] not in names):
+        if not (path.startswith(within) and re.fullmatch(lora.targets, path[:-1])):
             return module
-        A = torch.empty(options.lora_rank or 0, module.in_features, device="meta")
+        A = torch.empty(lora.rank, module.in_features, dtype=lora.dtype, device="meta")
         return adapters.with_children(module, {"lora": Adapter(A, A, 1.0)})
     children = module.named_children()
-    views = {
-        n: _with_adapters(child, within, options, names, f"{path}{n}.") for n, child in children
-    }
+    views = {n: _with_adapters(child, within, lora, f"{path}{n}.") for n, child in children}
     return adapters.with_children(module, views)
 
 

@@ -100,6 +100,7 @@ class PackedLinear(PackedWeight, _Linear):
     """peft and others know it as an `nn.Linear`."""
 
     bias: nn.Parameter | None  # type: ignore[assignment]
+    _is_hf_initialized = True  # so `init_weights` passes it by
 
     def __init__(self, *weight: Any, bias: nn.Parameter | None = None) -> None:
         super().__init__(*weight)

@@ -114,7 +114,7 @@ def wrap_forward(model):
 @pytest.mark.parametrize(
     ("dtype", "change", "reason"),
     [
-        (torch.float32, id, "dtype"),
+        (torch.bfloat16, lambda model: model.model.norm.half(), "dtype"),
         (torch.bfloat16, wrap_forward, "another forward"),
         (torch.bfloat16, lambda model: model.register_forward_hook(lambda *_: None), "hook"),
     ],

@@ -13,7 +13,7 @@ from kgen.patcher.engine import graphs, session
 def padded_prefill(kept_sessions, device, monkeypatch):
     """Only a GPU pads prompts and keeps their buffers. This does so without the graphs."""
     if device == "cpu":
-        monkeypatch.setattr(session, "_pool_for", lambda seen, last: object())
+        monkeypatch.setattr(session, "pool_for", lambda seen, last: object())
         monkeypatch.setattr(
             graphs.Graph, "run", lambda graph, work, kernels, _: graph._eagerly(work, kernels)
         )

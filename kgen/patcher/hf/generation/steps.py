@@ -179,7 +179,8 @@ class Steps:
 
     def _open(self, rows: int, length: int, steps_left: int, padding: Padding | None) -> Session:
         model = self.snapshot
-        session = self.sessions.take(model, self._key(model, rows), rows, length, steps_left)
+        key = self._key(model, rows)
+        session: Session = self.sessions.take(model, key, rows, length, steps_left)
         if self._has_callbacks:  # one that replaces a weight must not free it under the graph
             self._storages = [weight.untyped_storage() for weight in model.weights]
         caches.load(session, model, self._cache, padding, self.positions(rows)[..., -1:])
