@@ -16,7 +16,7 @@
 # dtype = "bfloat16"
 # layout = "split"
 # early_loads = true
-# checksum = "ae7cc823d0bc9c62"
+# checksum = "22c0c6c1734e6447"
 # ///
 """A gated delta net between its projections, with 32 value heads on 16 key heads.
 
@@ -87,7 +87,7 @@ class StepTile(NamedTuple):
 # For each GPU, (the largest size, its tile) in rising order.
 STEP_TILES = {
     "h100": [
-        (math.inf, StepTile(num_warps=4, pdl=True)),  # heuristic
+        (math.inf, StepTile(num_warps=4, pdl=True)),  # tuned
     ],
     "portable": [
         (math.inf, StepTile(num_warps=4, pdl=False)),  # heuristic
@@ -103,7 +103,7 @@ class PrepareTile(NamedTuple):
 
 
 PREPARE_TILES = {
-    "h100": PrepareTile(span=8, num_warps=4, maxnreg=168, prefetch=True),  # heuristic
+    "h100": PrepareTile(span=8, num_warps=4, maxnreg=168, prefetch=False),  # tuned
     "portable": PrepareTile(span=8, num_warps=4, maxnreg=0, prefetch=False),  # heuristic
 }
 
@@ -117,19 +117,13 @@ class ScanTile(NamedTuple):
 # For each GPU, (the largest size, its tile) in rising order.
 SCAN_TILES = {
     "h100": [
-        (2, ScanTile(block_v=64, num_warps=4, num_stages=3)),  # heuristic
-        (math.inf, ScanTile(block_v=64, num_warps=4, num_stages=2)),  # heuristic
+        (2, ScanTile(block_v=64, num_warps=4, num_stages=4)),  # tuned
+        (math.inf, ScanTile(block_v=64, num_warps=4, num_stages=2)),  # tuned
     ],
     "portable": [
         (math.inf, ScanTile(block_v=32, num_warps=4, num_stages=1)),  # heuristic
     ],
 }
-
-
-@triton.jit
-def _prefetch(pointers):
-    """Bring cache lines into L2. Unlike a load, this is safe while another kernel writes them."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
 
 
 class Columns(NamedTuple):
@@ -399,7 +393,7 @@ def prepare_kernel(
     x_ptr, conv_state_ptr, slots_ptr, lengths_ptr, starts_ptr, counts_ptr, conv_weight_ptr,
     A_log_ptr, dt_bias_ptr, qk_ptr, matrices_ptr, decays_ptr, y_ptr, x_stride, tokens, sequences,
     slot_count, ring,
-    SPAN: tl.constexpr, PREFETCH: tl.constexpr,
+    SPAN: tl.constexpr,
 ):  # fmt: skip
     """One key head of one chunk, and its value heads. The values go to y, as do the gaps' zeros."""
     chunk, key_head = tl.program_id(0) // KEY_HEADS, tl.program_id(0) % KEY_HEADS
@@ -417,12 +411,6 @@ def prepare_kernel(
         return
 
     exists, row = token < span.count, token.to(tl.int64)
-    if PREFETCH:  # few programs fit on a multiprocessor, and each loads one head after another
-        row_ptr, half = x_ptr + tl.minimum(row, span.count - 1)[:, None] * x_stride, tl.arange(0, 2)
-        _prefetch(row_ptr + _columns(heads).k + half[None, :] * (KEY_DIM // 2))
-        _prefetch(row_ptr + tl.where(half[None, :] == 0, _columns(heads).b, _columns(heads).a))
-        for member in range(GROUP):
-            _prefetch(row_ptr + _columns(heads + member).v + half[None, :] * (VALUE_DIM // 2))
     qk_ptr += (key_head.to(tl.int64) * tokens + start) * 2 * KEY_DIM
     for is_key in tl.range(2, num_stages=1):
         column = tl.where(is_key == 1, _columns(heads).k, _columns(heads).q)

@@ -68,6 +68,15 @@ def test_a_page_table_keeps_its_contract(write_kernel, device):
     assert_keeps_its_contract(write_kernel(**SLOW_VARIANTS["a page table"]), device)
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+@pytest.mark.parametrize("head_dim", [32, 128, 256])
+@pytest.mark.parametrize("page_size", [16, 128])
+def test_a_page_tables_tiles_fit_every_target(dtype, head_dim, page_size, write_kernel):
+    sizes = {"heads": 32, "kv_heads": 4, "head_dim": head_dim, "page_size": page_size}
+    kernel = write_kernel("decode_attention", dtype=dtype, page_table=True, **sizes)
+    assert "page_table" in kernel.path.read_text()
+
+
 def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
     sizes = [{"heads": 256, "kv_heads": 128, "head_dim": 256}, {"heads": 2, "head_dim": 80}]
     gpus, dtypes = [{"targets": []}, {}], [{"dtype": "fp32"}, {}]

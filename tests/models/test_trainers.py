@@ -81,7 +81,8 @@ def test_a_rollout_gives_all_its_memory_back(rows, tiny_model, device):
     torch.cuda.empty_cache()
     before = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
     model.generate(ids.repeat(1, 40), max_new_tokens=50)
-    assert (torch.cuda.memory_allocated(), torch.cuda.memory_reserved()) <= before
+    assert torch.cuda.memory_allocated() == before[0]
+    assert torch.cuda.memory_reserved() <= before[1] + 2**21  # the segment of the last logits
 
 
 def test_lm_evaluation_harness_gives_the_same_answers(tiny_model, tokenizer):

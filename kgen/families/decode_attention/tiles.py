@@ -44,7 +44,10 @@ class AttentionStage(Stage[Tile]):
     def heuristic(self, target: Target, bucket: Bucket) -> Tile:
         is_short = bucket == self.buckets[0]
         block_t = min(max(16_384 // self._row_bytes, 16), 64 if is_short else 128)
-        tile = Tile(block_t, 1, 4, self._stages(2 if is_short else 3), target.pdl)
+        stages = self._stages(2 if is_short else 3)
+        return self._fitted(Tile(block_t, 1, 4, stages, target.pdl), target)
+
+    def _fitted(self, tile: Tile, target: Target) -> Tile:
         while self.why_invalid(tile, target) and (tile.block_t > 16 or tile.num_stages > 1):
             stages = tile.num_stages if tile.block_t > 16 else 1
             tile = replace(tile, block_t=max(tile.block_t // 2, 16), num_stages=stages)
@@ -85,10 +88,10 @@ class TableStage(AttentionStage):
         block_t = min(128 if index == 1 else 64, max(32_768 // self._row_bytes, 16))
         programs, most = 3 if index == 0 and is_small else 1, 128 * (is_small and target.tma)
         tile = TableTile(block_t, programs, 4, 3, target.pdl, 0)
-        tile = replace(tile, programs=2, num_stages=2, maxnreg=most) if index == 2 else tile
-        while self.why_invalid(tile, target) and tile.block_t > 16:
-            tile = replace(tile, block_t=tile.block_t // 2)
-        return tile
+        if index == 2:
+            block_t = min(block_t, 32) if self._row_bytes >= 256 else block_t
+            tile = replace(tile, block_t=block_t, programs=2, maxnreg=most)
+        return self._fitted(tile, target)
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[Tile]:
         usual = self.heuristic(target, bucket)

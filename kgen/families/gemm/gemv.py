@@ -40,15 +40,16 @@ class GemvStage(Stage[GemvTile]):
     def heuristic(self, target: Target, bucket: Bucket) -> GemvTile:
         """Small programs leave room for those of the next kernel, but long rows need long steps."""
         p, rows = self._parameters, bucket.sizes[0]
-        if p.k > 4096:
+        is_wide = rows == 2 and p.n > 8192 and 2048 <= p.k <= 5120  # more columns share A's rows
+        if p.k > 4096 and not is_wide:
             is_longest = (p.k > 8192 and rows == 1) or p.k > _MOST_STEPS * 2048
-            block_k, warps = (4096, 8) if is_longest else (2048, 4)
+            block_k, warps = 4096 if is_longest else 2048, 4
         elif p.k > 1024 and -p.k % 2048 <= -p.k % 1024 and rows == 1 and self._takes_long_steps:
             block_k, warps = 2048, 8
         else:
             block_k = min(max(next_power_of_two(p.k), 16), 1024)
             warps = 2 if block_k == 2 * _WARP_COLUMNS else 4  # so that they all lie along K
-        elements = max(4 * block_k, 4096)
+        elements = 8192 if is_wide or block_k >= 2048 else 4096
         if not target.pdl:  # no kernel waits beside this one
             elements, warps = 16_384, 8
         block_n = min(elements // block_k // p.products, next_power_of_two(p.columns), 256)
