@@ -16,7 +16,7 @@ def unpadded(steps: Steps, input_ids: torch.Tensor, config: Any) -> list[Any] | 
     """None if a contiguous cache serves it better, or if it is more than left-padded text."""
     model, keywords, (rows, length) = steps.snapshot, steps.keywords, input_ids.shape
     cache, is_cast = next(iter(steps.cache.values())), model.dtype != model.like.dtype
-    given = {name for name, value in keywords.items() if value is not None}
+    given = {name for name, value in keywords.items() if not _is_absent(value)}
     if (
         not (rows > 1 or is_cast)
         or config.return_dict_in_generate
@@ -40,3 +40,8 @@ def unpadded(steps: Steps, input_ids: torch.Tensor, config: Any) -> list[Any] | 
     if not (is_usual and is_text[:, -1].all()):
         return None
     return [row[own] for row, own in zip(ids, is_text, strict=True)]
+
+
+def _is_absent(value: Any) -> bool:
+    """For text alone, a multimodal model gets an empty table of its encoders' outputs."""
+    return value is None or (isinstance(value, dict) and not value)
