@@ -28,9 +28,9 @@ def packed_like(weight, scheme):
     scales = torch.rand(experts, *scheme.scales_shape(n, k)) * 0.004 + 0.002
     if scheme.is_integer:
         words = torch.randint(-(2**31), 2**31, (experts, n, k // 8), dtype=torch.int32)
-        return PackedWeight(scheme, words, scales.to(weight.dtype), None, None, weight.dtype)
+        return PackedWeight(scheme, words, scales.to(weight.dtype), None, None, None, weight.dtype)
     values = (5 * torch.randn_like(weight)).to(torch.float8_e4m3fn)
-    return PackedWeight(scheme, values, scales, None, None, weight.dtype)
+    return PackedWeight(scheme, values, scales, None, None, None, weight.dtype)
 
 
 def blocks():

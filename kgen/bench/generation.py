@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from kgen import api
 from kgen.bench import measure
@@ -134,10 +135,11 @@ def _paged_steps(model: Snapshot, paged: PagedDecoder, prompt: torch.Tensor) -> 
 def step_bytes(model: Snapshot, batch: int, length: int) -> int:
     """The weights that a step needs, if its tokens choose experts at random, and the states."""
     moved: float = sum(weight.nbytes for weight in model.weights)
-    moved -= model.backbone.embed_tokens.weight.nbytes  # of which it reads a few rows
-    layers = zip(model.decoder.layers, model.backbone.layers, model.mixers, strict=True)
-    for layer, module, (mixer, _, settings) in layers:
-        moved -= layer.ffn.idle_bytes(getattr(module, layer.ffn_branch.body), batch)
+    embeddings = (each for each in model.backbone.children() if isinstance(each, nn.Embedding))
+    moved -= sum(each.weight.nbytes for each in embeddings)  # of which it reads a few rows
+    for layer, module in zip(model.decoder.layers, model.backbone.layers, strict=True):
+        mixer, settings = layer.mixer, layer.mixer.settings(layer.mixer_of(module))
+        moved -= layer.idle_bytes(module, batch)
         tokens = min(settings.window or length, length)
         moved += batch * tokens * mixer.cached_per_token * model.like.itemsize
         moved += batch * 2 * mixer.state_bytes  # which are read and written

@@ -45,6 +45,7 @@ class Storage(StrEnum):
     PACKED_INT4 = "packed_int4"  # eight to an int32 along the last axis, the lowest first
     PACKED_INT8 = "packed_int8"  # four to an int32
     INT8 = "int8"
+    UINT8 = "uint8"
     INT32 = "int32"
     INT64 = "int64"
     BOOL = "bool"

@@ -26,6 +26,11 @@ class Batch(NamedTuple):
     counts: torch.Tensor | None = None  # of each one's tokens before any padding, in a prefill
     is_padding: torch.Tensor | None = None  # for each of the final tokens, if some may follow it
 
+    def clear_padding(self, x: torch.Tensor) -> None:
+        """In `[sequences, tokens, ...]`. Attention gives it a weight of 0, but 0 * inf is NaN."""
+        if self.is_padding is not None:
+            x[:, -len(self.is_padding) :].masked_fill_(self.is_padding[:, None], 0)
+
     def last_tokens(self, x: torch.Tensor) -> torch.Tensor:
         if self.counts is None:
             return x

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 _PAIR_FAMILIES = ("trimul", "triangle_attention", "transition")
+_STEP_FAMILIES = ("decode_attention", "latent_attention")
 
 
 class Folder(NamedTuple):
@@ -32,7 +33,12 @@ def _adapts(folder: Folder) -> bool:
 
 
 def _pages(folder: Folder) -> bool:
-    return "decoder" in folder.modules and folder.has("prefill_attention")
+    steps = (each for each in folder.entries if each["family"] in _STEP_FAMILIES)
+    return "decoder" in folder.modules and any("page_size" in each for each in steps)
+
+
+def _pages_for(kind: str) -> Callable[[Folder], bool]:
+    return lambda folder: _pages(folder) and f"mixers.{kind}" in folder.modules
 
 
 FEATURES: dict[str, Callable[[Folder], bool]] = {
@@ -42,16 +48,19 @@ FEATURES: dict[str, Callable[[Folder], bool]] = {
     "hf.modules.own": lambda f: "hf.modules.own" in f.modules,
     "linear.lora": _adapts,
     "hf.generation.adapters": _adapts,
-    "mixers.paged_attention": _pages,
-    "mixers.paged_delta_net": lambda f: _pages(f) and "hybrid" in f.modules,
+    **{
+        f"mixers.paged_{kind}": _pages_for(kind)
+        for kind in ("attention", "latent_attention", "recurrent", "none")
+    },
     "hf.paged": _pages,
     "hf.generation.generate": lambda f: "decoder" in f.modules,
     "hf.layers": lambda f: "layer" in f.modules,
-    "hf.delta_net.layers": lambda f: "hybrid" in f.modules,
+    "hf.recurrent.layers": lambda f: "hybrid" in f.modules,
     "hf.training.swaps": lambda f: "layer" in f.modules and f.has_any("backward"),
     "proteins": lambda f: f.has(*_PAIR_FAMILIES),
     "hf.modules.residual": lambda f: "layer" in f.modules and f.has("fused_add_rmsnorm"),
     "hf.modules.experts": lambda f: "ffn.experts" in f.modules and f.has("moe"),
+    "hf.modules.routed": lambda f: "ffn.routed" in f.modules and f.has("moe"),
     "hf.modules.projections": lambda f: "layer" in f.modules and f.has_single_gemms,
     "hf.modules.norms": lambda f: f.has("rmsnorm", "layernorm", without=("backward", "epilogue")),
     "hf.modules.linears": lambda f: f.has_single_gemms,

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from . import probes
+from .errors import UnsupportedError
 from .kernels import Entry
-from .parts import Binder, Part
+from .parts import Binder, Part, tensor
 
 
 @dataclass
@@ -16,9 +17,13 @@ class RMSNorm(Part):
     rounds_last: bool = False  # it rounds once, after the weight. Llama's also round before it
     eps_name: str = "variance_epsilon"
 
-    def bind(self, binder: Binder) -> None:
-        self.width, self.eps = len(binder.module.weight), getattr(binder.module, self.eps_name)
-        binder.claim(self.eps_name, weights=["weight"])
+    def bind(self, binder: Binder, has_weight: bool = True) -> None:
+        if (tensor(binder.module, "weight") is not None) != has_weight:
+            raise UnsupportedError(f"its norm has {'no' if has_weight else 'a'} weight")
+        self.eps_name = self.eps_name if hasattr(binder.module, self.eps_name) else "eps"
+        self.width = len(binder.module.weight) if has_weight else probes.HIDDEN
+        self.eps, self._has_weight = getattr(binder.module, self.eps_name), has_weight
+        binder.claim(self.eps_name, "with_scale", weights=["weight"])
 
     @property
     def parameters(self) -> Entry:
@@ -31,6 +36,14 @@ class RMSNorm(Part):
         rounding = {} if self.rounds_last else {"rounding": "llama"}
         return {"family": "rmsnorm", "hidden_size": self.width, **self.parameters, **rounding}
 
+    def then(self, epilogue: str) -> Entry:
+        return {
+            "family": "rmsnorm",
+            "hidden_size": self.width,
+            **self.parameters,
+            "epilogue": epilogue,
+        }
+
     def out_dtype(self, x: torch.Tensor, weight: torch.Tensor) -> torch.dtype:
         return x.dtype if self.rounds_last or weight.dtype == x.dtype else torch.float32
 
@@ -38,7 +51,7 @@ class RMSNorm(Part):
         """Some rows are so small that eps matters, some would reach a clamp, and no mean is 0."""
         scales = torch.tensor([max(self.eps, 1e-12) ** 0.5, 1.0, 1e4], dtype=torch.float64)
         x = ((probes.random(3, 2, 4, self.width) + 0.5) * scales.view(3, 1, 1, 1)).bfloat16()
-        weight = probes.random(self.width).bfloat16()
+        weight = probes.random(self.width).bfloat16() ** self._has_weight
         sizes = {name: value for name, value in vars(module).items() if type(value) is int}
         got = probes.small(module, weight=weight, **sizes)(x.clone())
         rows = x.float() * torch.rsqrt(x.float().square().mean(-1, keepdim=True) + self.eps)

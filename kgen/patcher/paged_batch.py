@@ -1,7 +1,7 @@
 """The record that says which sequence each packed token has, and where its past lies in pages."""
 
 from collections.abc import Hashable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,6 +23,7 @@ class PagedBatch(NamedTuple):
     starts: torch.Tensor | None = None  # [sequences + 1], unless each has one token
     lasts: torch.Tensor | None = None  # the tokens whose logits are wanted, if not all
     prompt_length: int = 0  # if all are whole prompts of this length
+    host_lengths: Any = None  # `lengths` as an array, in a prefill
     # By `Settings.positions`: values such as cos and sin, as `[tokens, ...]`.
     tables: Mapping[Hashable, list[torch.Tensor]] = {}
 

@@ -5,10 +5,14 @@ from typing import Any
 import torch
 
 
-def cos_sin(rotary: Any, like: torch.Tensor, layer_type: str, positions: torch.Tensor) -> Any:
-    """`layer_type` is empty if all layers take the same. The module has each value twice."""
+def name_in(backbone: Any) -> str:
+    return "pos_emb" if "pos_emb" in backbone._modules else "rotary_emb"
+
+
+def cos_sin(rotary: Any, like: Any, layer_type: str, positions: torch.Tensor, dim: int) -> Any:
+    """`layer_type` is empty if all layers take the same. Most modules have each value twice."""
     found = rotary(like, positions, *[layer_type] * bool(layer_type))
-    return [values.narrow(-1, 0, values.shape[-1] // 2) for values in found]
+    return [values.narrow(-1, 0, dim // 2) for values in found]
 
 
 def has_state(rotary: Any) -> bool:
@@ -29,4 +33,5 @@ def steps_alike(rotary: Any, positions: torch.Tensor, most: int) -> int:
 
 
 def _types(rotary: Any) -> dict[str, str]:
-    return rotary.rope_type if isinstance(rotary.rope_type, dict) else {"": rotary.rope_type}
+    found = "none" if rotary is None else rotary.rope_type
+    return found if isinstance(found, dict) else {"": found}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kgen.kit.dtypes import DType
-from kgen.kit.errors import KgenError, within
+from kgen.kit.errors import KgenError, quote, within
 from kgen.patcher.decoder import Decoder
 from kgen.patcher.engine.paged.runner import PagedDecoder
 from kgen.patcher.errors import UnsupportedError
@@ -32,7 +32,7 @@ from kgen.specs import spec
 from kgen.workspace.starter import Entry
 
 _WHOLE = ("hf.modules.own", "hf.generation.generate", "hf.layers")
-_SINGLE = tuple(name for name in FEATURES if name.startswith(("hf.modules.", "hf.delta_net.")))
+_SINGLE = tuple(name for name in FEATURES if name.startswith(("hf.modules.", "hf.recurrent.")))
 
 
 class Plan(NamedTuple):
@@ -193,6 +193,12 @@ def _stored_lora(config: Mapping[str, Any], dtype: torch.dtype) -> _Lora:
         raise UnsupportedError("its rank or its modules are not given")
     if isinstance(targets, list):
         targets = "|".join(rf"(.*\.)?{re.escape(str(name))}" for name in targets)
+    try:
+        re.compile(targets)
+    except re.error as error:
+        raise KgenError(
+            f"target_modules: {quote(targets)} is no regular expression: {error}"
+        ) from None
     return _Lora(rank, ".*" if targets == "all-linear" else targets, dtype)
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
+from current_models import CONFIGS
 
 from kgen.runtime import loader
 
@@ -97,6 +98,30 @@ def tiny_model(device):
 
 
 @pytest.fixture
+def current_model(device):
+    """One of `current_models`, whose buffers are random too."""
+    transformers = pytest.importorskip("transformers")
+
+    from kgen.patcher.hf import pretrained
+
+    def build(name, dtype=torch.float32, **options):
+        torch.manual_seed(0)
+        keys = TINY | CONFIGS[name] | options
+        if name == "muse_glimmer":  # it has a head only beside its vision tower
+            vision = TINY_VISION | {"num_attention_heads": 2}
+            keys = {"text_config": keys, "vision_config": vision, "projector_hidden_size": 16}
+            keys["out_hidden_size"] = 64
+        config = transformers.AutoConfig.for_model(name.split()[0], **copy.deepcopy(keys))
+        model = pretrained.from_config(config, dtype, "cpu")
+        for path, buffer in model.named_buffers():
+            if path.endswith(("bias", "layer_scalar")):
+                buffer += torch.randn_like(buffer) * 0.2
+        return randomized(model, device)
+
+    return build
+
+
+@pytest.fixture
 def tiny_multimodal(device):
     transformers = pytest.importorskip("transformers")
 
@@ -148,4 +173,4 @@ def no_gradients():
 
 @pytest.fixture
 def small_pages(monkeypatch):
-    monkeypatch.setattr("kgen.patcher.mixers.paged_attention.PAGE_SIZE", 16)
+    monkeypatch.setattr("kgen.patcher.mixers.paged_kv.PAGE_SIZE", 16)

@@ -156,7 +156,7 @@ def packed_like(weight, scheme):
         packed, scales = layout.pack(torch.randint(16, weight.shape), scheme.bits), scales.half()
     else:
         packed = (5 * torch.randn(weight.shape)).to(torch.float8_e4m3fn)
-    return PackedWeight(scheme, packed, scales, zeros, None, weight.dtype).to(weight.device)
+    return PackedWeight(scheme, packed, scales, zeros, None, None, weight.dtype).to(weight.device)
 
 
 @pytest.mark.parametrize(

@@ -127,7 +127,7 @@ def test_a_passed_in_cache_is_whole_after_memory_ran_out(where, pair, ids, monke
 
     def fail_for_attention(function):
         def failing(layer, *arguments, in_place=False):
-            if not in_place and getattr(getattr(layer, "mixer", None), "kind", "") != "delta_net":
+            if not in_place and getattr(getattr(layer, "mixer", None), "kind", "") != "recurrent":
                 raise torch.OutOfMemoryError("injected")
             return function(layer, *arguments, **{"in_place": True} if in_place else {})
 

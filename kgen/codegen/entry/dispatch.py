@@ -52,7 +52,7 @@ def schema_of(arguments: Mapping[str, Argument]) -> str:
 
 def _string(text: str) -> str:
     """A literal, in two or more pieces if it is too long for a line."""
-    if len(text) <= LINE_LENGTH - 8:
+    if len(text) <= LINE_LENGTH - 7:
         return f'"{text}"'
     cut = text.rindex(", ", 0, LINE_LENGTH - 8) + 2
     return f'"{text[:cut]}"\n    {_string(text[cut:])}'

@@ -38,7 +38,13 @@ class DecodeAttention(Family[AttentionParameters]):
 
     def name_parts(self, parameters: AttentionParameters) -> Mapping[str, str]:
         paged = {"page_size": f"ps{parameters.page_size}"} if parameters.paged else {}
-        return parameters.name_parts | paged
+        # Or the name would not fit a line.
+        short = {"weightless_norm": "nw", "gates_last": "gl", "k_eq_v": "kv", "v_norm": "vn"}
+        return (
+            parameters.name_parts
+            | paged
+            | {n: t for n, t in short.items() if getattr(parameters, n)}
+        )
 
     def template_variables(
         self, parameters: AttentionParameters, tiles: Mapping[str, Sequence[Any]]

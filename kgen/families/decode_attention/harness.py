@@ -13,11 +13,11 @@ import triton
 
 from kgen.families.decode_attention.parameters import AttentionParameters
 from kgen.families.decode_attention.reference import Builtin, Reference
-from kgen.kit import far_rows
+from kgen.kit import attention, far_rows
 from kgen.kit import tensors as kinds
 from kgen.kit.buckets import Size
-from kgen.kit.compare import Tolerance, expect_same_bits
-from kgen.kit.derived import Recipe, SignatureHarness
+from kgen.kit.compare import expect_same_bits
+from kgen.kit.derived import Recipe
 from kgen.kit.harness import Case, Implementation, Promise, Reach
 from kgen.kit.refusals import expect_refusal
 from kgen.kit.signature import Signature
@@ -37,7 +37,7 @@ def _nan_beyond(slot: int) -> Values:
     return values
 
 
-class AttentionHarness(SignatureHarness):
+class AttentionHarness(attention.AttentionHarness):
     """A size is a batch and a context. One number is a batch."""
 
     parameters: AttentionParameters
@@ -79,20 +79,6 @@ class AttentionHarness(SignatureHarness):
             "query_scales": kinds.normal(mean=1.0, scale=0.2),
         }
         return Recipe(p.signature, {**p.signature.sizes, **axes}, values)
-
-    def extremes(self) -> Mapping[str, Values]:
-        """Logits far beyond 100 would leave float32 too few bits for their differences."""
-        return {
-            "tiny values": kinds.normal(scale=1e-3),
-            "large values": kinds.normal(scale=5.0),
-            "offset mean": kinds.normal(mean=3.0),
-            "zeros": kinds.constant(0.0),
-            "NaN and infinity": kinds.with_non_finite,
-        }
-
-    def tolerance(self, recipe: Recipe) -> Tolerance:
-        """An error in a logit is one in its weight, and there are few rows to average over."""
-        return Tolerance(rms=1.5, noise=32 * 2.0**-23)
 
     def entry(
         self, implementation: Implementation, recipe: Recipe, tensors: Tensors
@@ -156,10 +142,5 @@ class AttentionHarness(SignatureHarness):
 
     def _far_pages(self, module: Implementation, tensors: Tensors) -> None:
         near = self.recipe(2).arguments(tensors)
-        skipped = 2**31 // near["k_cache"][0].numel()
-        far = {self._pages: near[self._pages] + skipped}
-        for name in ("k_cache", "v_cache"):
-            pages, *page = near[name].shape
-            far[name] = near[name].new_empty(skipped + pages, *page)
-            far[name][skipped:] = near[name]
-        expect_same_bits(module.run(**near | far), module.run(**near), "pages far into the cache")
+        far = attention.with_far_pages(near, self._pages, ("k_cache", "v_cache"))
+        expect_same_bits(module.run(**far), module.run(**near), "pages far into the cache")

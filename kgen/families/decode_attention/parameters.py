@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import permutations
+from typing import Any
 
 from kgen.families.rope.parameters import ROPE_HELP, RopeParameters
 from kgen.kit import fields
@@ -13,6 +14,10 @@ from kgen.kit.signature import Argument, Scalar, Signature, Tensor
 
 def _index(axes: str, along: str) -> Tensor:
     return Tensor(axes, Storage.INT32, role="index", indexes=along)
+
+
+def _option(text: str) -> Any:
+    return fields.flag(text, affects_speed=False, quiet=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +40,10 @@ class AttentionParameters(RopeParameters):
         affects_speed=False,
         quiet=True,
     )
+    gates_last: bool = _option("Those gates come after the values instead.")
+    k_eq_v: bool = _option("The new value is the new key before its norm, so qkv has only that.")
+    v_norm: bool = _option("Give the new value an RMSNorm without a weight.")
+    sinks: bool = _option("Take a logit for each head, which joins its softmax and has no value.")
     early_loads: bool = fields.flag(
         "Read the cache and its indices before the kernels ahead have ended.", affects_speed=False
     )
@@ -43,9 +52,12 @@ class AttentionParameters(RopeParameters):
         super().__post_init__()
         if self.heads % self.kv_heads or self.group > 128:
             raise KgenError(f"heads: needs 1 to 128 for each of kv_heads, got {self.heads} in all")
-        for name, is_set in {"rope": self.rotates, "qk_norm": self.normalizes}.items():
-            if is_set and not self.append:
-                raise KgenError(f"{name}: needs append, since it also changes the new key")
+        needs = {"gates_last": "output_gate", "k_eq_v": "append", "v_norm": "append"}
+        for name, needed in needs.items():
+            if getattr(self, name) and not getattr(self, needed):
+                raise KgenError(f"{name}: needs {needed}")
+        if self.v_norm and self.qk_norm != "head":
+            raise KgenError("v_norm: needs qk_norm = head, whose eps it takes")
         if self.page_table and (self.page_size % 16 or not self.paged):
             raise KgenError("page_table: needs a page_size that is a multiple of 16")
         if self.output_gate and not self.append:
@@ -59,14 +71,24 @@ class AttentionParameters(RopeParameters):
         return self.heads // self.kv_heads
 
     @property
+    def interleaves_gates(self) -> bool:
+        return self.output_gate and not self.gates_last
+
+    @property
+    def norm_weights(self) -> dict[str, Tensor]:
+        weights = super().norm_weights.items()
+        return {name: each for name, each in weights if self.append or name.startswith("q")}
+
+    @property
     def query_width(self) -> int:
         """The columns of qkv before its keys."""
-        return self.heads * self.head_dim * (2 if self.output_gate else 1)
+        return self.heads * self.head_dim * (1 + self.interleaves_gates)
 
     @property
     def width(self) -> int:
         """Of qkv."""
-        return self.query_width + 2 * self.kv_heads * self.head_dim
+        heads = self.heads * (1 + self.output_gate) + self.kv_heads * (2 - self.k_eq_v)
+        return heads * self.head_dim
 
     @property
     def paged(self) -> bool:
@@ -111,6 +133,7 @@ class AttentionParameters(RopeParameters):
             for name, other in permutations(("k_cache", "v_cache")):
                 arguments[name] = replace(cache, may_overlap=(other,))
         arguments |= self.indices | self.rotary_tables | self.norm_weights
+        arguments |= {"sinks": Tensor("HEADS", self.dtype)} if self.sinks else {}
         arguments["sm_scale"] = Scalar(float, example=round(self.head_dim**-0.5, 3))
         arguments |= {"window": Scalar(int, 0), "soft_cap": Scalar(float, 0.0)}
         return Signature(

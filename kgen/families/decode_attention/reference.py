@@ -34,7 +34,7 @@ class Reference:
             if self.parameters.query_scales:
                 scale = scale * given["query_scales"][given["positions"][row]]
             keys, values = given["k_cache"][place], given["v_cache"][place]
-            out, lse = self._attend(q[row], keys, values, scale, soft_cap)
+            out, lse = self._attend(q[row], keys, values, scale, soft_cap, given.get("sinks"))
             if gates is not None:
                 out = out * gates[row].sigmoid()
             outs.append(out[None].to(q.dtype))
@@ -45,17 +45,22 @@ class Reference:
         """Its query, gates, key and value."""
         p = self.parameters
         if not p.append:
-            return given["q"], None, None, None
-        heads = given["qkv"].unflatten(1, (-1, p.head_dim))
-        q, k, v = widen(heads).split([p.query_width // p.head_dim, p.kv_heads, p.kv_heads], 1)
-        q, gates = q.unflatten(1, (-1, 2)).unbind(2) if p.output_gate else (q, None)
-        if p.normalizes:
-            q = normalized(p, q, given["q_norm_weight"])
-            k = normalized(p, k, given["k_norm_weight"])
+            return self._prepared(given, given["q"], "q"), None, None, None
+        heads, queries = given["qkv"].unflatten(1, (-1, p.head_dim)), p.query_width // p.head_dim
+        counts = [queries, p.kv_heads, p.kv_heads * (not p.k_eq_v), p.heads * p.gates_last]
+        q, k, v, gates = heads.split(counts, 1)
+        q, gates = q.unflatten(1, (-1, 2)).unbind(2) if p.interleaves_gates else (q, gates)
+        v = k if p.k_eq_v else v
+        v = normalized(p, widen(v), None).to(v.dtype) if p.v_norm else v
+        q, k = self._prepared(given, q, "q"), self._prepared(given, k, "k")
+        return q, widen(gates) if p.output_gate else None, k, v
+
+    def _prepared(self, given: dict[str, Any], heads: torch.Tensor, name: str) -> torch.Tensor:
+        p, x = self.parameters, widen(heads)
+        x = normalized(p, x, given.get(f"{name}_norm_weight")) if p.normalizes else x
         if p.rotates:
-            cos, sin = (given[name][given["positions"]] for name in ("cos", "sin"))
-            q, k = rotated(p, q, cos, sin), rotated(p, k, cos, sin)
-        return q.to(heads.dtype), gates, k.to(heads.dtype), v.to(heads.dtype)
+            x = rotated(p, x, *(given[table][given["positions"]] for table in ("cos", "sin")))
+        return x.to(heads.dtype)
 
     def _tokens(self, given: dict[str, Any], row: int, window: int) -> tuple[Any, bool]:
         """An index of a cache that gives `[tokens, kv_heads, head_dim]`, and if the last exists."""
@@ -78,12 +83,15 @@ class Reference:
         return (pages[exists], tokens[exists] % p.page_size), bool(exists[-1:].any())
 
     def _attend(
-        self, q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: Any, soft_cap: float
+        self, q: torch.Tensor, keys: Any, values: Any, scale: Any, soft_cap: float, sinks: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
         groups = widen(q).unflatten(0, (self.parameters.kv_heads, -1))
         logits = torch.einsum("hgd,thd->hgt", groups, widen(keys)) * scale
         if soft_cap:
             logits = soft_cap * torch.tanh(logits / soft_cap)
+        if sinks is not None:
+            logits = torch.cat([logits, widen(sinks).view(len(logits), -1, 1)], -1)
+            values = F.pad(values, (0, 0, 0, 0, 0, 1))
         largest = F.pad(logits, (0, 1), value=-3e38).amax(-1, keepdim=True)
         weights = (logits - largest).exp()
         total = weights.sum(-1, keepdim=True)

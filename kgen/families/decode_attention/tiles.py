@@ -40,12 +40,13 @@ class AttentionStage(Stage[Tile]):
     def __init__(self, parameters: AttentionParameters) -> None:
         self._parameters = parameters
         self._row_bytes = parameters.variables["padded_dim"] * parameters.dtype.itemsize
+        self._warps = 8 if parameters.head_dim > 256 else 4  # or its sums would spill
 
     def heuristic(self, target: Target, bucket: Bucket) -> Tile:
         is_short = bucket == self.buckets[0]
         block_t = min(max(16_384 // self._row_bytes, 16), 64 if is_short else 128)
         stages = self._stages(2 if is_short else 3)
-        return self._fitted(Tile(block_t, 1, 4, stages, target.pdl), target)
+        return self._fitted(Tile(block_t, 1, self._warps, stages, target.pdl), target)
 
     def _fitted(self, tile: Tile, target: Target) -> Tile:
         while self.why_invalid(tile, target) and (tile.block_t > 16 or tile.num_stages > 1):
@@ -56,7 +57,7 @@ class AttentionStage(Stage[Tile]):
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[Tile]:
         for block_bytes, programs, stages in product((8192, 16_384, 32_768), (1, 2, 4), (2, 3)):
             if 16 <= (block_t := block_bytes // self._row_bytes) <= 256:
-                yield Tile(block_t, programs, 4, self._stages(stages), target.pdl)
+                yield Tile(block_t, programs, self._warps, self._stages(stages), target.pdl)
 
     def why_invalid(self, tile: Tile, target: Target) -> str | None:
         queries = max(next_power_of_two(self._parameters.group), 16)
@@ -87,7 +88,7 @@ class TableStage(AttentionStage):
         is_small = self._row_bytes <= 256 and p.group <= 16 and p.dtype.itemsize == 2
         block_t = min(128 if index == 1 else 64, max(32_768 // self._row_bytes, 16))
         programs, most = 3 if index == 0 and is_small else 1, 128 * (is_small and target.tma)
-        tile = TableTile(block_t, programs, 4, 3, target.pdl, 0)
+        tile = TableTile(block_t, programs, self._warps, 3, target.pdl, 0)
         if index == 2:
             block_t = min(block_t, 32) if self._row_bytes >= 256 else block_t
             tile = replace(tile, block_t=block_t, programs=2, maxnreg=most)

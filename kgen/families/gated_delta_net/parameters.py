@@ -1,16 +1,16 @@
 """What a gated delta net computes, and what its two entry points take."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 from kgen.kit import fields
-from kgen.kit.dtypes import DType, Storage
+from kgen.kit.dtypes import DType
 from kgen.kit.errors import KgenError
-from kgen.kit.signature import Signature, Tensor
+from kgen.kit.recurrent.signatures import Recurrent
+from kgen.kit.signature import Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeltaNetParameters:
+class DeltaNetParameters(Recurrent):
     key_heads: int = fields.integer("Heads of the queries and the keys.", 1, 256)
     value_heads: int = fields.integer("A multiple of key_heads. Each has a state.", 1, 256)
     key_dim: int = fields.power_of_two("Size of a query or key head.", 16, 128, 128)
@@ -71,38 +71,14 @@ class DeltaNetParameters:
             "OUT_WIDTH": self.value_heads * self.value_dim,
         }
 
-    @cached_property
-    def step(self) -> Signature:
-        doc = "Advance each sequence by one token, and return that token's output."
-        return self._signature("run", doc, "_step", "batch", "batch", {})
+    @property
+    def state(self) -> str:
+        return "VALUE_HEADS KEY_DIM VALUE_DIM"
 
-    @cached_property
-    def prefill(self) -> Signature:
-        doc = "Advance each sequence by its rows of x, and return their outputs."
-        rows = Tensor("sequences", Storage.INT32, role="index", indexes="tokens")
-        spans = {"starts": rows, "counts": rows}
-        return self._signature("prefill", doc, "_in_chunks", "tokens", "sequences", spans)
-
-    def _signature(
-        self, name: str, doc: str, launcher: str, rows: str, each: str, spans: dict[str, Tensor]
-    ) -> Signature:
-        state = "slots copies VALUE_HEADS KEY_DIM VALUE_DIM"
-        return Signature(
-            name=name,
-            doc=doc,
-            arguments={
-                "x": Tensor(f"{rows} WIDTH", self.dtype, strided=True),
-                "conv_state": Tensor("slots ring CHANNELS", self.dtype, role="state"),
-                "state": Tensor(state, DType.FLOAT32, role="state"),
-                "slots": Tensor(each, Storage.INT32, role="index", indexes="slots"),
-                "lengths": Tensor(each, Storage.INT32, role="index", indexes="ring"),
-                **spans,
-                "conv_weight": Tensor("CHANNELS TAPS", self.dtype),
-                "A_log": Tensor("VALUE_HEADS", self.vector_dtypes),
-                "dt_bias": Tensor("VALUE_HEADS", self.vector_dtypes),
-                "norm_weight": Tensor("VALUE_DIM", self.vector_dtypes),
-            },
-            results={"y": Tensor(f"{rows} OUT_WIDTH", self.dtype)},
-            sizes=self.sizes,
-            launcher=launcher,
-        )
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        return {
+            "A_log": Tensor("VALUE_HEADS", self.vector_dtypes),
+            "dt_bias": Tensor("VALUE_HEADS", self.vector_dtypes),
+            "norm_weight": Tensor("VALUE_DIM", self.vector_dtypes),
+        }

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from kgen.families.gated_delta_net import rules
 from kgen.families.gated_delta_net.parameters import DeltaNetParameters
+from kgen.kit.recurrent.spans import spans
 from kgen.kit.tensors import widen
 
 
@@ -68,27 +69,18 @@ class Reference:
 
     def run(self, x: torch.Tensor, *arguments: torch.Tensor) -> torch.Tensor:
         starts = torch.arange(len(x))
-        spans = (starts, torch.ones_like(starts))
-        return Reference(self._parameters).prefill(x, *arguments[:4], *spans, *arguments[4:])
+        rows = (starts, torch.ones_like(starts))
+        return Reference(self._parameters).prefill(x, *arguments[:4], *rows, *arguments[4:])
 
     def prefill(self, x: torch.Tensor, *arguments: torch.Tensor) -> torch.Tensor:
         conv_state, state, *indices = arguments[:6]
-        layer, taps = Layer(self._parameters, *arguments[6:]), self._parameters.taps
-        ring, copies = conv_state.shape[1], state.shape[1]
+        layer, copies = Layer(self._parameters, *arguments[6:]), state.shape[1]
         y = x.new_zeros(len(x), state.shape[2] * state.shape[4])
-        for slot, length, start, count in zip(*(i.tolist() for i in indices), strict=True):
-            if not (0 <= slot < len(state) and 0 < count <= length):
-                continue
-            past, rows = length - count, slice(start, start + count)
-            channels, z, b, a = layer.projections(x[rows])
-            old = conv_state[slot, [token % ring for token in range(past - taps + 1, past)]]
-            old[: max(taps - 1 - past, 0)] = 0
-            before = state[slot, past % copies] if past else torch.zeros_like(state[slot, 0])
-            tokens = layer.tokens(torch.cat([old, channels]), b, a)
-            out, state[slot, length % copies] = self._rule(before, tokens, x.dtype)
-            y[rows] = layer.gated_norm(out, z)
-            for token in range(max(past, length - ring), length):
-                conv_state[slot, token % ring] = channels[token - past]
+        for span in spans(len(state), *indices):
+            channels, z, b, a = layer.projections(x[span.rows])
+            tokens = layer.tokens(span.window(conv_state, channels, self._parameters.taps), b, a)
+            out, after = self._rule(span.state(state), tokens, x.dtype)
+            y[span.rows], state[span.slot, span.length % copies] = layer.gated_norm(out, z), after
         return y
 
     def _rule(

@@ -43,7 +43,7 @@ class StepStage(Stage[StepTile]):
 
     name = "step"
     tile_type = StepTile
-    templates = (_COMMON, "gated_delta_net/step.py.jinja")
+    templates = (_COMMON, "recurrent/ring.py.jinja", "gated_delta_net/step.py.jinja")
     buckets = (Bucket(4, (1,)), Bucket(None, (16, 128)))
 
     def __init__(self, parameters: DeltaNetParameters) -> None:

@@ -36,6 +36,8 @@ class Product:
         "add",
         "gelu_mul",
         "gelu_tanh_mul",
+        "gelu_tanh",
+        "relu2",
     )
     alpha: float = fields.real("Scales the product and its bias.", -(2**16), 2**16, 1.0)
     prologue: str = fields.choice("What A goes through first.", "none", "rmsnorm")

@@ -40,6 +40,8 @@ class Builtin:
     def activate(self, x: torch.Tensor) -> torch.Tensor:
         if self.parameters.activation == "silu":
             return F.silu(x)
+        if self.parameters.activation == "relu2":
+            return x.relu().square()
         return F.gelu(x, approximate="none" if self.parameters.activation == "gelu" else "tanh")
 
 
@@ -72,4 +74,4 @@ class Reference(Builtin):
             return x * 0.5 * (1 + torch.erf(x * 0.5**0.5))
         if self.parameters.activation == "gelu_tanh":
             return x * 0.5 * (1 + torch.tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3)))
-        return F.silu(x)
+        return super().activate(x)

@@ -1,4 +1,4 @@
-"""moe: routing, the chosen experts' gated MLPs, and their weighted sum."""
+"""moe: routing, the chosen experts' MLPs, and their weighted sum."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from kgen.families.moe.parameters import PROJECTIONS, MoeParameters
 from kgen.families.moe.tiles import GemvStage, GemvTile, GroupedStage, GroupedTile
 from kgen.families.moe.variables import variables
+from kgen.kit import quantized
 from kgen.kit.family import Family, Stage
 from kgen.kit.signature import Signature
 
@@ -15,14 +16,15 @@ if TYPE_CHECKING:
 
 class Moe(Family[MoeParameters]):
     name = "moe"
-    summary = "A mixture of experts: top-k routing, SwiGLU experts and their weighted sum"
+    summary = "A mixture of experts: top-k routing, the chosen MLPs and their weighted sum"
     parameters_type = MoeParameters
     tile_types = (GroupedTile, GemvTile)
     template = "moe/main.py.jinja"
-    libraries = ("quantized/unpacking.py",)
+    libraries = quantized.LIBRARIES
+    optional_stages = ("few_gate_up", "few_down")
 
     def stages(self, parameters: MoeParameters) -> Sequence[Stage[Any]]:
-        kinds = (GroupedStage, GemvStage)
+        kinds = (GroupedStage, GemvStage) if parameters.gemv_tokens else (GroupedStage,)
         return [kind(parameters, name) for kind in kinds for name in PROJECTIONS]
 
     def signatures(self, parameters: MoeParameters) -> Sequence[Signature]:
@@ -45,6 +47,7 @@ class Moe(Family[MoeParameters]):
             "experts": f"e{p.experts}",
             "top_k": f"top{p.top_k}",
             "dtype": p.dtype.short,
+            **({"group_size": f"g{p.group_size}"} if p.scheme and p.scheme.is_fp4 else {}),
         }
 
     def template_variables(

@@ -13,13 +13,12 @@ from kgen.families.moe.parameters import MoeParameters
 from kgen.families.moe.reference import GroupedMm, Reference
 from kgen.families.moe.tiles import LONGEST_STEP
 from kgen.kit import far_rows
+from kgen.kit import quantized_values as packed
 from kgen.kit import tensors as kinds
 from kgen.kit.compare import Tolerance, expect_same_bits
 from kgen.kit.derived import Recipe, SignatureHarness
 from kgen.kit.harness import Case, Implementation, Promise, Reach, Workload
 from kgen.kit.tensors import Tensors, Values
-
-_SPREADS = {"int4": 5.0, "int8": 75.0, "fp8": 64.0}  # of quantized weights, before their scales
 
 
 @functools.cache
@@ -28,8 +27,14 @@ def _scales(size: float) -> Values:
     return lambda empty, generator: empty.uniform_(0.25 * size, 1.5 * size, generator=generator)
 
 
-def _fp8_weights(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    return empty.normal_(0, _SPREADS["fp8"], generator=generator).clamp_(-448, 448)
+@functools.cache
+def _different_experts(count: int, alike: bool = False) -> Values:
+    def draw(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+        keys = empty.new_empty(*empty.shape[:-1], count).uniform_(generator=generator)
+        chosen = keys.argsort(dim=-1, stable=True)[..., : empty.shape[-1]]
+        return chosen[:1].expand_as(chosen) if alike else chosen
+
+    return draw
 
 
 def _permutations(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
@@ -76,7 +81,7 @@ class MoeHarness(SignatureHarness):
 
     def __init__(self, parameters: MoeParameters) -> None:
         super().__init__(parameters, [parameters.signature])
-        self.layout_size = parameters.gemv_tokens + 1
+        self.layout_size = max(parameters.gemv_tokens, 1) + 1
         self.sample_sizes = (1, 17, parameters.tokens_for(50))
 
     def reference(self) -> Implementation:
@@ -84,8 +89,9 @@ class MoeHarness(SignatureHarness):
 
     def peers(self) -> Mapping[str, Implementation]:
         """The reference waits for the GPU, so no graph can time it."""
-        has_transformers = importlib.util.find_spec("transformers") is not None
-        return {"grouped_mm": GroupedMm(self.parameters)} if has_transformers else {}
+        p, has_transformers = self.parameters, importlib.util.find_spec("transformers") is not None
+        is_usual = (p.activation, p.layout, p.bias) == ("silu", "halves", False)
+        return {"grouped_mm": GroupedMm(p)} if has_transformers and is_usual else {}
 
     def describe(self, size: int) -> str:
         return f"{size} tokens"
@@ -100,9 +106,13 @@ class MoeHarness(SignatureHarness):
             if p.scheme is None:
                 values[name] = kinds.normal(scale=size)
                 continue
-            values[name] = kinds.random_words if p.scheme.is_integer else _fp8_weights
-            values[f"{name}_scales"] = _scales(size / _SPREADS[p.weights])
+            values[name], scales = packed.weights(p.scheme), size / packed.SPREADS[p.weights]
+            values[f"{name}_scales"] = values[f"{name}_row_scales"] = _scales(scales)
+            if p.scheme.is_fp4:
+                values[f"{name}_scales"] = packed.fp4_scales(p.weights, size)
             values[f"{name}_zeros"] = kinds.integers(0, 2**p.scheme.bits)
+        if p.is_routed:
+            values |= {"experts": _different_experts(p.experts), "scores": _scales(1 / p.top_k)}
         return values | ({"order": _permutations} if p.act_order else {})
 
     def extremes(self) -> Mapping[str, Values]:
@@ -127,23 +137,25 @@ class MoeHarness(SignatureHarness):
         idle = (1 - p.top_k / p.experts) ** size
         lengths = {**recipe.lengths, "EXPERTS": round(p.experts * (1 - idle))}
         moved = p.signature.bytes_moved(lengths) - size * p.hidden_size * p.dtype.itemsize
-        flops = 6 * size * p.top_k * p.hidden_size * p.intermediate_size
+        flops = 2 * size * p.top_k * sum(n * k for n, k in p.shapes.values())
         return Workload(self.case(self.describe(size), recipe), moved, flops)
 
     def own_cases(self, limits: Sequence[int]) -> Iterator[Case]:
         p = self.parameters
-        for tokens in (p.gemv_tokens, 9):
+        for tokens in (max(p.gemv_tokens, 1), 9):
             recipe = self.recipe(tokens).but(dtypes={"residual": None})
             yield self.case(f"{tokens} tokens alone", recipe, everywhere=True)
             if p.act_order:
                 two = recipe.but(alternatives={"order": 1})
                 yield self.case(f"{tokens} tokens, two orders", two, everywhere=True)
-            for name, logits in _ROUTINGS.items():
+            for name, logits in () if p.is_routed else _ROUTINGS.items():
                 routed = recipe.but(values={"logits": logits})
                 yield self.case(f"{tokens} tokens, {name}", routed, compiled=False)
             padded = recipe.but(layouts={"x": kinds.padded_rows})
             yield self.case(f"{tokens} tokens in padded rows", padded, compiled=False)
-        crowded = self.recipe(531).but(values={"logits": _all_alike})
+        crowded = self.recipe(531).but(
+            values={"logits": _all_alike, "experts": _different_experts(p.experts, alike=True)}
+        )
         yield self.case("several tiles and a short one", crowded, as_size=2**30, compiled=False)
         for size in [*limits, 2**30]:
             wide = self.recipe(self.layout_size).but(lengths=self._at_most(LONGEST_STEP))

@@ -22,8 +22,11 @@ class Reference:
     def run(self, *arguments: Any) -> torch.Tensor:
         p = self.parameters
         given = dict(zip(p.signature.arguments, arguments, strict=False))
-        x, logits = given["x"], given["logits"]
-        scores, experts = self.route(logits.reshape(-1, logits.shape[-1])[:, : p.experts])
+        x, logits = given["x"], given.get("logits", given["x"])
+        if p.is_routed:
+            scores, experts = (given[name].reshape(-1, p.top_k) for name in ("scores", "experts"))
+        else:
+            scores, experts = self.route(logits.reshape(-1, logits.shape[-1])[:, : p.experts])
         y = self.mix(x.reshape(-1, x.shape[-1]), experts, scores, given).view(x.shape)
         if p.shared_expert:
             y = y + logits[..., -1:].to(y.dtype).sigmoid() * given["shared"]
@@ -33,11 +36,14 @@ class Reference:
         """Quantized ones are exact in float64, and else rounded as the tensor cores get them."""
         p, dtype = self.parameters, given["x"].dtype
         if (scheme := p.scheme_of(name)) is None:
-            return given[name][index]
+            return given[name][index].mT if p.layout == "transposed" else given[name][index]
         scales = given[f"{name}_scales"][index]
         zeros = given[f"{name}_zeros"][index] if p.zero_points else None
+        rows = given[f"{name}_row_scales"][index] if scheme.has_row_scales else None
         scales = scales.to(dtype) if scheme.is_integer else scales
-        weight = layout.dequantize(scheme, given[name][index], scales, zeros, dtype=dtype)
+        weight = layout.dequantize(
+            scheme, given[name][index], scales, zeros, None, rows, dtype=dtype
+        )
         return in_input_order(weight, given["order"][index]) if scheme.act_order else weight
 
     def route(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -52,11 +58,27 @@ class Reference:
         for expert in experts.unique().tolist():
             token, place = torch.where(experts == expert)
             gate_up, down = (widen(self.weight(given, name, expert)) for name in PROJECTIONS)
-            gate, up = F.linear(widen(x[token]), gate_up).chunk(2, dim=1)
-            inner = widen((F.silu(gate) * up).to(x.dtype))
-            output = F.linear(inner, down).to(x.dtype)
+            first, second = (
+                widen(given[f"{name}_bias"][expert]) if self.parameters.bias else None
+                for name in PROJECTIONS
+            )
+            inner = self._activated(F.linear(widen(x[token]), gate_up, first)).to(x.dtype)
+            output = F.linear(widen(inner), down, second).to(x.dtype)
             y[token] += scores[token, place, None] * output
         return y
+
+    def _activated(self, product: torch.Tensor) -> torch.Tensor:
+        p = self.parameters
+        if not p.is_gated:
+            return product.relu().square()
+        interleaved = product[:, ::2], product[:, 1::2]
+        gate, up = product.chunk(2, 1) if p.layout == "halves" else interleaved
+        if p.activation == "clamped_swiglu":
+            gate = gate.clamp(max=p.limit)
+            return gate * (1.702 * gate).sigmoid() * (up.clamp(-p.limit, p.limit) + 1)
+        if p.activation == "gelu_tanh":  # spelled out, since torch's turns infinity into NaN
+            return gate * (1.5957691216057308 * (gate + 0.044715 * gate**3)).sigmoid() * up
+        return F.silu(gate) * up
 
     def _scaled(self, scores: torch.Tensor) -> torch.Tensor:
         return scores / scores.sum(1, keepdim=True) if self.parameters.renormalize else scores

@@ -41,7 +41,7 @@ class _Projection:
         p, self._is_gated = parameters, projection == "gate_up"
         sizes = (p.intermediate_size, p.hidden_size)
         self._parameters, (self._n, self._k) = p, sizes if self._is_gated else sizes[::-1]
-        self._rows = 2 if self._is_gated else 1  # of the weight, for a column of the output
+        self._rows = 1 + (self._is_gated and p.is_gated)  # of the weight, for one of the output
 
 
 class GemvStage(_Projection, Stage[GemvTile]):

@@ -3,22 +3,40 @@
 from typing import Any
 
 from kgen.families.moe.parameters import PROJECTIONS, MoeParameters
+from kgen.kit import quantized
 from kgen.kit.dtypes import torch_name
 from kgen.kit.family import next_power_of_two
 from kgen.kit.formatting import suffixed, tuple_of
 
 _MOST_UNPACKED_EXPERTS = 128  # with more, routing four tokens at once spreads each over warps
+_FORMULAS = {
+    "silu": "silu(gate) * up",
+    "gelu_tanh": "gelu_tanh(gate) * up",
+    "relu2": "relu(up)^2",
+    "clamped_swiglu": "gate * sigmoid(1.702 * gate) * (up + 1)",
+}
 
 
 def variables(p: MoeParameters) -> dict[str, Any]:
-    tensors = {name: [name, *(f"{name}_{each}" for each in p.factors)] for name in PROJECTIONS}
+    beside = [*p.factors, *["bias"] * p.bias]
+    tensors = {name: [name, *(f"{name}_{each}" for each in beside)] for name in PROJECTIONS}
     addends = ["logits", "shared"] * p.shared_expert + ["residual"]
     pointers = {key: suffixed(n, "_ptr") for key, n in {**tensors, "addends": addends}.items()}
     is_integer = p.scheme is not None and p.scheme.is_integer
     has_groups = p.scheme is not None and bool(p.group_size or p.down_group_size)
     groups_differ = p.group_size != p.down_group_size
     forms = [name for name in p.signature.arguments if name.startswith((*PROJECTIONS, "order"))]
-    return {
+    return quantized.variables(p.scheme) | {
+        "is_routed": p.is_routed,
+        "is_gated": p.is_gated,
+        "is_transposed": p.layout == "transposed",
+        "formula": _FORMULAS[p.activation],
+        # How far apart two gates lie, and a gate and its up.
+        "gate_step": "" if p.layout == "halves" else "2 * ",
+        "up_offset": "INTERMEDIATE" if p.layout == "halves" else "1",
+        "expert_of_pair": "_expert(experts_ptr, pair)"
+        if p.is_routed
+        else "tl.load(experts_ptr + pair)",
         "arguments": list(p.signature.arguments),
         "logits": p.experts + p.shared_expert,
         "gemv_tokens": p.gemv_tokens,
@@ -33,10 +51,6 @@ def variables(p: MoeParameters) -> dict[str, Any]:
         "tensors_of": {name: tuple_of(tensors[name]) for name in PROJECTIONS},
         "weight_forms": {name: _form(p, name) for name in forms},
         "precision": ', input_precision="ieee"' * (p.dtype.itemsize == 4),
-        "factors": p.factors,
-        "is_integer": is_integer,
-        "bits": p.scheme and p.scheme.bits,
-        "zeros": "zeros" if p.zero_points else "None",
         "has_groups": has_groups,
         "groups": _groups(p) if has_groups else {},
         # Where the projections' groups differ, the loaders take theirs as an argument.

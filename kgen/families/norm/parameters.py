@@ -52,6 +52,10 @@ class NormParameters:
         return False
 
     @property
+    def scales(self) -> bool:
+        return False
+
+    @property
     def row_inputs(self) -> list[str]:
         return ["hidden_states", "residual"] if self.fused else ["x", *["residual"] * self.adds]
 
@@ -89,7 +93,8 @@ class NormParameters:
         return Signature(
             doc=doc,
             arguments=dict.fromkeys(self.row_inputs, rows)
-            | dict.fromkeys(self.vectors, Tensor("HIDDEN", self.weight_dtype)),
+            | dict.fromkeys(self.vectors, Tensor("HIDDEN", self.weight_dtype))
+            | ({"scale": Tensor("1", self.dtype)} if self.scales else {}),
             results=results,
             sizes={"HIDDEN": self.hidden_size},
             launcher="_normalize",
@@ -134,15 +139,25 @@ class _RmsParameters(NormParameters):
 @dataclass(frozen=True, kw_only=True)
 class RmsNormParameters(_RmsParameters):
     epilogue: str = fields.choice(
-        "add takes a residual, and adds it to the normalized rows.",
+        "add takes a residual, and adds it to the normalized rows. add_scale also scales that sum.",
         "none",
         "add",
+        "add_scale",
         affects_speed=False,
     )
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.scales and self.backward:
+            raise KgenError("backward: is not for epilogue = add_scale")
+
     @property
     def adds(self) -> bool:
-        return self.epilogue == "add"
+        return self.epilogue != "none"
+
+    @property
+    def scales(self) -> bool:
+        return self.epilogue == "add_scale"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -36,6 +36,7 @@ class Reference:
         """The output, and the rows that were normalized."""
         p = self.parameters
         x, *others = [widen(argument) for argument in arguments]
+        scale = others.pop() if p.scales else None
         if p.fused:
             x = self._round_early(x + others[0])
         if p.centred:
@@ -49,6 +50,8 @@ class Reference:
             result = self._round_early(normalized) * (p.offset + others[-1])
         if p.adds:
             result = result + others[0]
+        if scale is not None:
+            result = result * scale
         if x.dtype == torch.float64:
             return result, x
         return result.to(self.out_dtype), x.to(self.dtype) if p.returns_sum else x

@@ -39,9 +39,11 @@ def _formula(p: NormParameters) -> dict[str, Any]:
         normalized = "(x - mean(x)) * rsqrt(variance(x) + eps)"
     out = f"out = {normalized} * {'(1 + weight)' if p.offset else 'weight'}{' + bias' * p.has_bias}"
     out += " + residual" * p.adds
+    before = [f"x = {rounded('hidden_states + residual')}"] * p.fused
     return {
         "title": "LayerNorm" if p.centred else "Residual add and " * p.fused + "RMSNorm",
-        "formula": [*[f"x = {rounded('hidden_states + residual')}"] * p.fused, out],
+        "formula": [*before, out, *["out *= scale"] * p.scales],
+        "scales": p.scales,
         "fused": p.fused,
         "adds": p.adds,
         "centred": p.centred,
@@ -60,7 +62,7 @@ def _tensors(p: NormParameters) -> dict[str, Any]:
     return {
         "row_inputs": p.row_inputs,
         "vectors": p.vectors,
-        "tensors": inputs + p.vectors + outputs,
+        "tensors": inputs + p.vectors + ["scale"] * p.scales + outputs,
         "strided": strided,
         "row_tensors": {
             name: f"{name}_ptr, {f'{name}_layout' if name in strided else None}"

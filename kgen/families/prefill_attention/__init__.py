@@ -47,6 +47,7 @@ class PrefillAttention(Family[PrefillParameters]):
         return {
             "group": p.group,
             "padded_dim": p.padded_dim,
+            "pieces": p.padded_dim // p.value_block,
             "arguments": list(p.signature.arguments),
             "pointers": [f"{name}_ptr" for name in (*p.signature.tensors, "out")],
             "precision": ', input_precision="ieee"' * (p.dtype.itemsize == 4),

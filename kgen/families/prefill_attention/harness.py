@@ -10,10 +10,11 @@ import torch
 
 from kgen.families.prefill_attention.parameters import PrefillParameters
 from kgen.families.prefill_attention.reference import Builtin, Reference
+from kgen.kit import attention
 from kgen.kit import tensors as kinds
 from kgen.kit.buckets import Size
-from kgen.kit.compare import Tolerance, expect_same_bits
-from kgen.kit.derived import Recipe, SignatureHarness
+from kgen.kit.compare import expect_same_bits
+from kgen.kit.derived import Recipe
 from kgen.kit.harness import Case, Implementation, Promise, Reach, Workload
 from kgen.kit.refusals import expect_refusal
 from kgen.kit.signature import Signature
@@ -31,7 +32,7 @@ def _nan_from(slot: int) -> Values:
     return values
 
 
-class PrefillHarness(SignatureHarness):
+class PrefillHarness(attention.AttentionHarness):
     """A size is the sequences, and the tokens of each. One number is the sequences."""
 
     parameters: PrefillParameters
@@ -61,20 +62,6 @@ class PrefillHarness(SignatureHarness):
         p, (batch, tokens) = self.parameters, _pair(size)
         flops = 2 * batch * p.heads * tokens**2 * p.head_dim
         return replace(super().workload(size), matrix_flops=flops)
-
-    def extremes(self) -> Mapping[str, Values]:
-        """Logits far beyond 100 would leave float32 too few bits for their differences."""
-        return {
-            "tiny values": kinds.normal(scale=1e-3),
-            "large values": kinds.normal(scale=5.0),
-            "offset mean": kinds.normal(mean=3.0),
-            "zeros": kinds.constant(0.0),
-            "NaN and infinity": kinds.with_non_finite,
-        }
-
-    def tolerance(self, recipe: Recipe) -> Tolerance:
-        """An error in a logit is one in its weight."""
-        return Tolerance(rms=1.5, noise=32 * 2.0**-23)
 
     def own_cases(self, limits: Sequence[Size]) -> Iterator[Case]:
         size = self.parameters.page_size
@@ -121,13 +108,8 @@ class PrefillHarness(SignatureHarness):
 
     def _far_pages(self, module: Implementation, tensors: Tensors) -> None:
         near = self.recipe(2).arguments(tensors)
-        skipped = 2**31 // near["k_cache"][0].numel()
-        far = {"page_table": near["page_table"] + skipped}
-        for name in ("k_cache", "v_cache"):
-            pages, *page = near[name].shape
-            far[name] = near[name].new_empty(skipped + pages, *page)
-            far[name][skipped:] = near[name]
-        expect_same_bits(module.run(**near | far), module.run(**near), "pages far into the cache")
+        far = attention.with_far_pages(near, "page_table", ("k_cache", "v_cache"))
+        expect_same_bits(module.run(**far), module.run(**near), "pages far into the cache")
 
 
 def _pair(size: Size) -> tuple[int, int]:

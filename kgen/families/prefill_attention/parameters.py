@@ -14,9 +14,14 @@ from kgen.kit.signature import Scalar, Signature, Tensor
 class PrefillParameters:
     heads: int = fields.integer("Of the queries.", 1, 256)
     kv_heads: int = fields.integer("Of the keys and values.", 1, 256, fields.same_as("heads"))
-    head_dim: int = fields.integer("Elements in a head.", 2, 256)
+    head_dim: int = fields.integer("Elements in a head.", 2, 512)
     dtype: DType = fields.dtype("Of the queries and the cache.", DType.BFLOAT16)
     page_size: int = fields.power_of_two("Tokens in a page.", 16, 4096, 128)
+    sinks: bool = fields.flag(
+        "Take a logit for each head, which joins its softmax and has no value.",
+        affects_speed=False,
+        quiet=True,
+    )
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -30,6 +35,11 @@ class PrefillParameters:
     @property
     def padded_dim(self) -> int:
         return max(next_power_of_two(self.head_dim), 16)
+
+    @property
+    def value_block(self) -> int:
+        """The columns of a head's output in one program, whose registers hold no more."""
+        return min(self.padded_dim, 256)
 
     @cached_property
     def signature(self) -> Signature:
@@ -48,6 +58,7 @@ class PrefillParameters:
                 "page_table": index("batch entries", "pages"),
                 "lengths": index("batch", "PAGE_SIZE"),
                 "starts": index("batch+1", "tokens"),
+                **({"sinks": Tensor("HEADS", self.dtype)} if self.sinks else {}),
                 "sm_scale": Scalar(float, example=round(self.head_dim**-0.5, 3)),
                 "window": Scalar(int, 0),
                 "soft_cap": Scalar(float, 0.0),

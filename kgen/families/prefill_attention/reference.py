@@ -22,7 +22,7 @@ class Reference:
         return [Reference(scale) for scale in (0.61, 0.73, 0.87)]
 
     def run(self, q: Any, *arguments: Any, window: int = 0, soft_cap: float = 0.0) -> Any:
-        k_cache, v_cache, page_table, lengths, starts, scale = arguments
+        k_cache, v_cache, page_table, lengths, starts, *sinks, scale = arguments
         out, starts = torch.zeros_like(q), starts.clamp(0, len(q)).tolist()
         for pages, length, start, end in zip(page_table, lengths, starts, starts[1:], strict=False):
             keys, values = (_tokens(cache, pages, int(length)) for cache in (k_cache, v_cache))
@@ -30,15 +30,18 @@ class Reference:
                 rows = torch.arange(first, min(first + _QUERIES_AT_ONCE, end), device=q.device)
                 age = (rows + len(keys) - end)[:, None] - torch.arange(len(keys), device=q.device)
                 is_seen = (age >= 0) & (age < (window or 2**30))
-                out[rows] = self._attend(q[rows], keys, values, is_seen, scale, soft_cap)
+                out[rows] = self._attend(q[rows], keys, values, is_seen, scale, soft_cap, *sinks)
         return out
 
     def _attend(
-        self, q: Any, keys: Any, values: Any, is_seen: Any, scale: float, cap: float
+        self, q: Any, keys: Any, values: Any, is_seen: Any, scale: float, cap: float, *sinks: Any
     ) -> Any:
         groups = widen(q).unflatten(1, (keys.shape[1], -1))
         logits = torch.einsum("qhgd,thd->hgqt", groups, widen(keys)) * scale
         logits = (cap * torch.tanh(logits / cap) if cap else logits).where(is_seen, -math.inf)
+        for sink in sinks:
+            column = widen(sink).view(len(logits), -1, 1, 1).expand(-1, -1, len(q), 1)
+            logits, values = torch.cat([logits, column], -1), F.pad(values, (0, 0, 0, 0, 0, 1))
         weights = (logits - F.pad(logits, (0, 1), value=-3e38).amax(-1, keepdim=True)).exp()
         total = weights.sum(-1, keepdim=True)
         weights = widen((weights * self._weight_scale).to(q.dtype)) / self._weight_scale

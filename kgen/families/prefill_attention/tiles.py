@@ -35,6 +35,8 @@ class PrefillStage(Stage[Tile]):
         if target.architecture == "sm_90":  # a page's number takes half of the stages
             wide = Tile(128, min(p.page_size, 64), 8, 3)
             tile = wide if p.padded_dim > 128 else replace(tile, num_stages=5)
+        if p.padded_dim > p.value_block:
+            tile = Tile(64 if target.tma else 16, min(p.page_size, 32 if target.tma else 16), 4, 3)
         if p.dtype.itemsize == 4:  # without tensor cores, the operands lie in registers
             tile = Tile(32 if p.padded_dim <= 64 else 16, 16, 4, 1)
         while self.why_invalid(tile, target) and tile.num_stages > 1:
@@ -49,7 +51,8 @@ class PrefillStage(Stage[Tile]):
         p = self._parameters
         if tile.block_t > p.page_size:
             return f"block_t is at most page_size, {p.page_size}"
-        rows = 2 * tile.block_t * (tile.num_stages // 2 + 1) + tile.block_m
-        if (needed := rows * p.padded_dim * p.dtype.itemsize) > target.shared_memory:
+        keys = tile.block_t * (tile.num_stages // 2 + 1)
+        elements = (keys + tile.block_m) * p.padded_dim + keys * p.value_block
+        if (needed := elements * p.dtype.itemsize) > target.shared_memory:
             return f"it needs {needed:,} B of shared memory, of {target.shared_memory:,}"
         return super().why_invalid(tile, target)

@@ -1,4 +1,4 @@
-"""quantized_gemm: the matrix product over packed FP8, int4 or int8 weights."""
+"""quantized_gemm: the matrix product over packed FP8, FP4, int4 or int8 weights."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -7,6 +7,7 @@ from kgen.families.quantized_gemm.gemv import GemvStage, GemvTile
 from kgen.families.quantized_gemm.parameters import QuantizedParameters
 from kgen.families.quantized_gemm.tiles import Tile, TileStage
 from kgen.families.quantized_gemm.variables import variables, weight_pointers
+from kgen.kit import quantized
 from kgen.kit.family import Family, Stage
 from kgen.kit.signature import Signature
 
@@ -16,11 +17,11 @@ if TYPE_CHECKING:
 
 class QuantizedGemm(Family[QuantizedParameters]):
     name = "quantized_gemm"
-    summary = "gemm over packed FP8, int4 or int8 weights"
+    summary = "gemm over packed FP8, FP4, int4 or int8 weights"
     parameters_type = QuantizedParameters
     tile_types = (Tile, GemvTile)
     template = "quantized_gemm/main.py.jinja"
-    libraries = ("quantized/unpacking.py", "quantized/rounding.py")
+    libraries = (*quantized.LIBRARIES, "quantized/rounding.py")
     optional_stages = ("row",)
 
     def stages(self, parameters: QuantizedParameters) -> Sequence[Stage[Any]]:

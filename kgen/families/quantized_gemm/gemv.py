@@ -30,6 +30,7 @@ class GemvStage(Stage[GemvTile]):
         "quantized_gemm/gemv.py.jinja",
         "quantized/vectors.py.jinja",
         "quantized/unpacking.py",
+        "quantized/fp4.py",
     )
     buckets = (Bucket(None, (1,)),)
 
@@ -43,7 +44,7 @@ class GemvStage(Stage[GemvTile]):
         is_long = p.k > 8192
         block_k = 4 * self._warp_columns if is_long else max(min(next_power_of_two(p.k), 2048), 32)
         rows_of_b = 4 if is_long else 64 * 1024 // p.scheme.bits // block_k
-        if p.n <= 4096 and not p.gated and not (is_long and p.weights == "int4"):
+        if p.n <= 4096 and not p.gated and not (is_long and p.scheme.bits == 4):
             rows_of_b //= 2  # narrow outputs need more programs
         if not target.pdl:  # no kernel waits beside this one
             rows_of_b = max(rows_of_b, 8)
@@ -66,8 +67,8 @@ class GemvStage(Stage[GemvTile]):
         """Unrolled, all of a program's loads start at once, if their registers are few."""
         p = self._parameters
         steps = -(-p.k // block_k)
-        is_unrolled = steps * rows_of_b <= 32 and not (p.gated and p.scheme.is_integer)
-        if is_unrolled and p.scheme.is_integer:
+        is_unrolled = steps * rows_of_b <= 32 and not (p.gated and p.scheme.in_words)
+        if is_unrolled and p.scheme.in_words:
             steps = min(steps, _MOST_INTEGER_STEPS)
         return GemvTile(
             block_n=min(rows_of_b // p.products, next_power_of_two(p.columns)),

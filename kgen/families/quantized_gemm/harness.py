@@ -12,6 +12,7 @@ from kgen.families.gemm.harness import ProductHarness
 from kgen.families.gemm.properties import GemmProperties
 from kgen.families.quantized_gemm.parameters import QuantizedParameters
 from kgen.families.quantized_gemm.reference import Dequantized, Unquantized, from_fp8
+from kgen.kit import quantized_values as packed
 from kgen.kit import tensors as kinds
 from kgen.kit.compare import Tolerance
 from kgen.kit.derived import Recipe
@@ -19,7 +20,6 @@ from kgen.kit.harness import Call, Case, Implementation, Promise, Reach
 from kgen.kit.signature import Tensor
 from kgen.kit.tensors import Tensors, Values
 
-_SPREADS = {"int4": 5.0, "int8": 75.0, "fp8": 64.0}  # of the values in B, before their scales
 _FP8_CORES_NOISE = 2.0**-12  # within a step, Hopper's keep about 14 bits of a sum
 
 
@@ -41,10 +41,6 @@ def _one_outlier(usual: Values, scale: float) -> Values:
         return scales
 
     return draw
-
-
-def _fp8_weights(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    return empty.normal_(0, _SPREADS["fp8"], generator=generator).clamp_(-448, 448)
 
 
 def _every_fp8_value(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
@@ -89,10 +85,12 @@ class QuantizedHarness(ProductHarness):
     def usual_values(self, recipe: Recipe) -> Mapping[str, Values]:
         """So that the product is about as large as A."""
         p, k = self.parameters, recipe.signature.tensors["A"].shape(recipe.lengths)[-1]
-        rounded = {"A": _fp8_weights, "a_scales": _scales(1 / _SPREADS["fp8"])}
+        scales = _scales(k**-0.5 / packed.SPREADS[p.weights])
+        rounded = {"A": packed.fp8_weights, "a_scales": _scales(1 / packed.SPREADS["fp8"])}
         return {
-            "B": kinds.random_words if p.scheme.is_integer else _fp8_weights,
-            "scales": _scales(k**-0.5 / _SPREADS[p.weights]),
+            "B": packed.weights(p.scheme),
+            "scales": packed.fp4_scales(p.weights, k**-0.5) if p.scheme.is_fp4 else scales,
+            "row_scales": scales,
             "zeros": kinds.integers(0, 2**p.scheme.bits),
             "order": _permutation,
             **(rounded if p.fp8_input else {}),
@@ -137,7 +135,7 @@ class QuantizedHarness(ProductHarness):
             yield self.case(f"1 row, {name}", one.but(values={"A": values}))
         if p.scheme.is_integer:
             yield from map(self._large_scale, (1, self.layout_size))
-        else:
+        elif not p.scheme.is_fp4:
             every = self.recipe(2).but(values={"B": _every_fp8_value})
             yield self.case("every FP8 value", every)
         for rows in (1, *limits, 600):

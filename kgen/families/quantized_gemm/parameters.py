@@ -4,22 +4,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kgen.families.gemm.parameters import Product
-from kgen.kit import fields
+from kgen.kit import fields, quantized
 from kgen.kit.dtypes import DType, Storage
 from kgen.kit.errors import KgenError
 from kgen.kit.signature import Signature, Tensor
-from kgen.patcher.quantized.scheme import FP8_STEP, GROUP_SIZES, Scheme
-
-_STORAGE = {"int4": Storage.PACKED_INT4, "int8": Storage.PACKED_INT8, "fp8": Storage.FLOAT8_E4M3}
+from kgen.patcher.quantized.scheme import FP8_STEP, Scheme
 
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizedParameters(Product):
     dtype: DType = fields.dtype("Of all but the packed weights and their scales.", DType.FLOAT16)
-    weights: str = fields.choice("What B holds. fp8 is e4m3.", *_STORAGE)
-    group_size: int = fields.integer(
-        "Columns of B that share a scale: a power of two from 32, or 0 for all.", 0, 1024, 128
-    )
+    weights: str = fields.choice("What B holds. fp8 is e4m3.", *quantized.STORAGE)
+    group_size: int = quantized.group_size_field("Columns of B")
     scale_rows: int = fields.power_of_two("Rows of FP8 weights that share a scale.", 1, 256, 1)
     zero_points: bool = fields.flag("Take each group's zero, which is otherwise 8, or 128 in int8.")
     act_order: bool = fields.flag("Take the column of A that each column of B multiplies.")
@@ -31,13 +27,12 @@ class QuantizedParameters(Product):
         super().__post_init__()
         if self.dtype == DType.FLOAT32:
             raise KgenError("dtype: quantized weights need float16 or bfloat16")
-        if self.group_size not in GROUP_SIZES:
-            raise KgenError(f"group_size: needs 0 or a power of two from 32, got {self.group_size}")
-        is_integer = self.scheme.is_integer
-        others = ("scale_rows", "fp8_activations") if is_integer else ("zero_points", "act_order")
+        quantized.settle_group_size(self, "group_size")
+        others = [] if self.scheme.is_integer else ["zero_points", "act_order"]
+        others += ["scale_rows", "fp8_activations"] * self.scheme.in_words
         for name in sorted(fields.without_defaults(self).keys() & others):
             raise KgenError(f"{name}: is not for weights = {self.weights}")
-        if is_integer and self.k % 32:
+        if self.scheme.in_words and self.k % 32:
             raise KgenError(f"k: weights = {self.weights} needs a multiple of 32, got {self.k}")
         if self.gated and self.columns % self.scale_rows:
             raise KgenError(f"scale_rows: needs to divide each half of n, which is {self.columns}")
@@ -67,7 +62,7 @@ class QuantizedParameters(Product):
     @property
     def width(self) -> int:
         """Elements in a row of B."""
-        return self.k * self.scheme.bits // 32 if self.scheme.is_integer else self.k
+        return self.k * self.scheme.bits // 32 if self.scheme.in_words else self.k
 
     @property
     def aligned(self) -> bool:
@@ -81,16 +76,17 @@ class QuantizedParameters(Product):
     @cached_property
     def signature(self) -> Signature:
         parts, (blocks, groups) = self.most_parts, self.scheme.scales_shape(self.n, self.k)
-        scale_dtypes = (self.dtype, *(other for other in DType if other != self.dtype))
-        if not self.scheme.is_integer:
-            scale_dtypes = (DType.FLOAT32,)
+        scale_dtypes = quantized.scale_dtypes(self.scheme, self.dtype)
+        storage = quantized.STORAGE[self.weights]
         rows = {"BLOCKS": blocks} if self.scale_rows > 1 else {}
         weights = {
-            "B": Tensor("N K", _STORAGE[self.weights], parts=parts, equal_parts=self.gated),
+            "B": Tensor("N K", storage, parts=parts, equal_parts=self.gated),
             "scales": Tensor("BLOCKS GROUPS" if rows else "N GROUPS", scale_dtypes, parts=parts),
         }
         if self.zero_points:
             weights["zeros"] = Tensor("N GROUPS", self.dtype, parts=parts)
+        if self.scheme.has_row_scales:
+            weights["row_scales"] = Tensor("N 1", DType.FLOAT32, parts=parts)
         if self.act_order:
             weights["order"] = Tensor("K", Storage.INT32, role="index", indexes="K")
         return self._with_fp8_ends(self.signature_with(weights, GROUPS=groups, **rows))

@@ -12,7 +12,7 @@ from kgen.kit.tensors import torch_dtype, widen
 from kgen.patcher.quantized import layout
 from kgen.patcher.quantized.scheme import FP8_STEP
 
-_WEIGHT_TENSORS = {"B", "scales", "zeros", "order"}
+_WEIGHT_TENSORS = {"B", "scales", "zeros", "order", "row_scales"}
 
 
 def to_fp8(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -39,7 +39,7 @@ class Dequantized:
 
     def run(self, *arguments: torch.Tensor, out: torch.Tensor | None = None) -> Any:
         p, given = self.parameters, self._by_name(arguments)
-        A, weight = self.rows(given), self.weight(given)
+        weight = self.weight(given, (A := self.rows(given)).dtype)
         if self._rounds_inputs:
             result = self._with_fp8_inputs(widen(A), weight, given).to(A.dtype)
         else:
@@ -61,13 +61,12 @@ class Dequantized:
         rows = from_fp8(A, scales, scales.dtype)
         return rows if rows.dtype == torch.float64 else rows.to(torch_dtype(self.parameters.dtype))
 
-    def weight(self, given: dict[str, torch.Tensor]) -> torch.Tensor:
+    def weight(self, given: dict[str, torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
         """It takes the tensors that make it out of `given`."""
         p, packed, scales = self.parameters, given.pop("B"), given.pop("scales")
-        dtype = scales.dtype if scales.dtype == torch.float64 else torch_dtype(p.dtype)
         scales = scales.to(dtype) if p.scheme.is_integer else scales
-        others = (given.pop("zeros", None), given.pop("order", None))
-        return layout.dequantize(p.scheme, packed, scales, *others, dtype)
+        others = [given.pop(name, None) for name in ("zeros", "order", "row_scales")]
+        return layout.dequantize(p.scheme, packed, scales, *others, dtype=dtype)
 
     def _by_name(self, arguments: tuple[torch.Tensor, ...]) -> dict[str, torch.Tensor]:
         return dict(zip(self.parameters.signature.arguments, arguments, strict=True))
@@ -98,5 +97,5 @@ class Unquantized(Dequantized):
         A, key = self.rows(given), given["B"]
         packed = {name: given.pop(name) for name in given.keys() & _WEIGHT_TENSORS}
         if key not in self._weights:
-            self._weights[key] = self.weight(packed)
+            self._weights[key] = self.weight(packed, A.dtype)
         return Builtin(self.parameters).run(A, self._weights[key], *given.values(), out=out)

@@ -41,6 +41,7 @@ class TileStage(Stage[Tile]):
             "quantized_gemm/panels.py.jinja",
             "quantized_gemm/loop.py.jinja",
             "quantized/unpacking.py",
+            "quantized/fp4.py",
         ),
         *("gemm/scheduler.py.jinja", "gemm/epilogues.py.jinja", "gemm/kernels.py.jinja"),
     )
@@ -118,7 +119,7 @@ class TileStage(Stage[Tile]):
             fp8=fp8,
             tma=target.architecture == "sm_90" and p.aligned,
             pdl=target.pdl,
-            early_launch=target.pdl and rows <= 64 and p.weights == "int4",
+            early_launch=target.pdl and rows <= 64 and p.scheme.bits == 4,
         )
         tile = self._fitted(tile, target, {})
         if target.architecture == "sm_90" and rows > 32:

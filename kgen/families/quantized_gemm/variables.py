@@ -6,12 +6,14 @@ from typing import Any
 from kgen.families.gemm.variables import common
 from kgen.families.quantized_gemm.parameters import QuantizedParameters
 from kgen.families.quantized_gemm.tiles import Tile
+from kgen.kit import quantized
 from kgen.kit.formatting import tuple_of
 
 
 def weight_pointers(p: QuantizedParameters) -> dict[str, list[str]]:
     """The kernels' arguments for each tensor of the weights, one for each part."""
     names = ("B", "scales", *["zeros"] * p.zero_points)
+    names += ("row_scales",) * p.scheme.has_row_scales
     return {name: [f"{name.lower()}{i}_ptr" for i in range(p.most_parts)] for name in names}
 
 
@@ -30,20 +32,18 @@ def variables(p: QuantizedParameters, tiles: Sequence[Tile]) -> dict[str, Any]:
 
 
 def _weights(p: QuantizedParameters) -> dict[str, Any]:
-    is_integer, bits = p.scheme.is_integer, p.scheme.bits
+    in_words, bits = p.scheme.in_words, p.scheme.bits
     zero = "zeros" if p.zero_points else str(2 ** (bits - 1))
-    return {
-        "is_integer": is_integer,
-        "bits": bits,
-        "per_element": 32 // bits if is_integer else 1,
-        "b_width": f"K // {32 // bits}" if is_integer else "K",
-        "b_shape": f"[{p.n}, {p.width}] {'int32' if is_integer else 'float8_e4m3fn'}",
+    formulas = {"fp8": "B * scales", "mxfp4": "e2m1(B) * 2^(scales - 127)"}
+    formulas["nvfp4"] = "e2m1(B) * e4m3(scales) * row_scales"
+    return quantized.variables(p.scheme) | {
+        "per_element": 32 // bits if in_words else 1,
+        "b_width": f"K // {32 // bits}" if in_words else "K",
+        "b_shape": f"[{p.n}, {p.width}] {'int32' if in_words else 'float8_e4m3fn'}",
         "scales_shape": list(p.scheme.scales_shape(p.n, p.k)),
-        "dequantized": f"(B - {zero}) * scales" if is_integer else "B * scales",
-        "line_elements": 32 if is_integer else 128,
+        "dequantized": formulas.get(p.weights, f"(B - {zero}) * scales"),
+        "line_elements": 32 if in_words else 128,
         "scale_row": "row // SCALE_ROWS" if p.scale_rows > 1 else "row",
-        "zeros": "zeros" if p.zero_points else "None",
-        "factors": ["scales", *["zeros"] * p.zero_points],
         "has_groups": bool(p.group_size),
         "group_parameter": "",
         "group_arguments": ", group" if p.group_size else ", 0",

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from kgen.families.rope.parameters import RopeParameters
 from kgen.kit import fields
 from kgen.kit.buckets import Bucket
+from kgen.kit.errors import KgenError
 from kgen.kit.family import Stage, backward_field, next_power_of_two, num_warps_field
 from kgen.kit.signature import Gradients, Signature
 from kgen.kit.targets import Target
@@ -17,6 +18,11 @@ class DifferentiableRopeParameters(RopeParameters):
     """Decode attention shares all the others, but has no backward pass."""
 
     backward: bool = backward_field()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.backward and self.weightless_norm:
+            raise KgenError("backward: is not for a weightless_norm")
 
     @property
     def gradients(self) -> Gradients:

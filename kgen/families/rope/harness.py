@@ -1,6 +1,7 @@
 """The rotary embedding in torch."""
 
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 
 import torch
 
@@ -12,11 +13,11 @@ from kgen.kit.harness import Case, Implementation, Promise, Reach
 from kgen.kit.tensors import Shape, Tensors, contiguous, widen
 
 
-def normalized(p: RopeParameters, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+def normalized(p: RopeParameters, x: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
     """Of `[..., heads, head_dim]`."""
     rows = x.flatten(-2) if p.qk_norm == "all" else x
     rows = rows * torch.rsqrt(rows.square().mean(-1, keepdim=True) + p.eps)
-    return (rows * (widen(weight) + p.weight_offset)).view(x.shape)
+    return (rows if weight is None else rows * (widen(weight) + p.weight_offset)).view(x.shape)
 
 
 def rotated(
@@ -48,8 +49,8 @@ class RopeHarness(SignatureHarness):
         *weights: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
         p, heads = self.parameters, [widen(q), widen(k)]
-        if weights:
-            heads = [normalized(p, x, weight) for x, weight in zip(heads, weights, strict=True)]
+        if p.normalizes:
+            heads = [normalized(p, x, weight) for x, weight in zip_longest(heads, weights)]
         return tuple(rotated(p, x, cos, sin).to(q.dtype) for x in heads)
 
     def own_cases(self, limits: Sequence[Size]) -> Iterator[Case]:

@@ -16,13 +16,13 @@ ROPE_HELP = "Which elements turn together: i and i + rotary_dim / 2, or neighbou
 class RopeParameters:
     heads: int = fields.integer("Of the queries.", 1, 256)
     kv_heads: int = fields.integer("Of the keys and values.", 1, 256, fields.same_as("heads"))
-    head_dim: int = fields.integer("Elements in a head.", 2, 256)
+    head_dim: int = fields.integer("Elements in a head.", 2, 512)
     dtype: DType = fields.dtype("Of the queries and keys.", DType.BFLOAT16)
     rope: str = fields.choice(ROPE_HELP, "halves", "pairs", affects_speed=False)
     rotary_dim: int = fields.integer(
         "The first elements of a head, which turn.",
         2,
-        256,
+        512,
         fields.same_as("head_dim"),
         affects_speed=False,
     )
@@ -37,13 +37,19 @@ class RopeParameters:
     weight_offset: int = fields.integer(
         "Added to that norm's weights; Gemma has 1.", 0, 1, 0, affects_speed=False
     )
+    weightless_norm: bool = fields.flag(
+        "That norm has no weights.", affects_speed=False, quiet=True
+    )
 
     def __post_init__(self) -> None:
         if self.rotates and (self.rotary_dim % 2 or self.rotary_dim > self.head_dim):
             raise KgenError(
                 f"rotary_dim: needs an even number up to {self.head_dim}, got {self.rotary_dim}"
             )
-        for name in sorted(fields.without_defaults(self).keys() & {"eps", "weight_offset"}):
+        if self.weightless_norm and self.weight_offset:
+            raise KgenError("weight_offset: is not for a weightless_norm")
+        of_the_norm = {"eps", "weight_offset", "weightless_norm"}
+        for name in sorted(fields.without_defaults(self).keys() & of_the_norm):
             if not self.normalizes:
                 raise KgenError(f"{name}: needs a qk_norm")
 
@@ -56,10 +62,14 @@ class RopeParameters:
         return self.qk_norm != "none"
 
     @property
+    def is_weighted(self) -> bool:
+        return self.normalizes and not self.weightless_norm
+
+    @property
     def norm_weights(self) -> dict[str, Tensor]:
         axes = ("Q_WIDTH", "K_WIDTH") if self.qk_norm == "all" else ("HEAD_DIM",) * 2
         weights = zip(("q_norm_weight", "k_norm_weight"), axes, strict=True)
-        return {name: Tensor(axis, self.dtype) for name, axis in weights if self.normalizes}
+        return {name: Tensor(axis, self.dtype) for name, axis in weights if self.is_weighted}
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -106,16 +116,17 @@ class RopeParameters:
         return {
             "rotates": self.rotates,
             "normalizes": self.normalizes,
+            "is_weighted": self.is_weighted,
             "padded_dim": padded,
             "ragged": ragged,
             "in_head": ", column < HEAD_DIM, other=0.0" * ragged,
             "head_mask": "(head < COUNT) & (column < HEAD_DIM)" if ragged else "head < COUNT",
-            "norm_formula": f"x = x * rsqrt(mean(x^2) + eps) * {weight}",
+            "norm_formula": "x = x * rsqrt(mean(x^2) + eps)" + f" * {weight}" * self.is_weighted,
             "norm_scope": "each head" if self.qk_norm == "head" else "all heads",
             "turn_arguments": ", cos_ptr, sin_ptr" * self.rotates,
             "head_pointers": ["cos_ptr", "sin_ptr"] * self.rotates
-            + ["weight_ptr"] * self.normalizes,
-            "q_weight": ", q_norm_weight_ptr" * self.normalizes,
-            "k_weight": ", k_norm_weight_ptr" * self.normalizes,
-            "weight_parameter": ", weight_ptr" * self.normalizes,
+            + ["weight_ptr"] * self.is_weighted,
+            "q_weight": ", q_norm_weight_ptr" * self.is_weighted,
+            "k_weight": ", k_norm_weight_ptr" * self.is_weighted,
+            "weight_parameter": ", weight_ptr" * self.is_weighted,
         }

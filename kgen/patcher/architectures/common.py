@@ -12,5 +12,6 @@ PARTS = {
     "SiLUActivation": Activation("silu"),
     "GELUActivation": Activation("gelu"),
     "GELUTanh": Activation("gelu_tanh"),
+    "ReLUSquaredActivation": Activation("relu2"),
     "NewGELUActivation": Activation("gelu_tanh"),
 }

@@ -1,4 +1,4 @@
-"""Mistral 3, whose language model is a Mistral or a Ministral 3."""
+"""Mistral 3, whose language model is a Mistral, a Ministral 3 or a Mistral 4."""
 
 from ..decoder import Decoder
 

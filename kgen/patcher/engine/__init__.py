@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from .. import rope
 from ..decoder import Decoder
 from ..kernels import Found
 from ..mixers import Mixer, Settings
@@ -20,12 +21,20 @@ class Snapshot(NamedTuple):
     like: torch.Tensor  # a weight in the activations' dtype
     dtype: torch.dtype  # of its products, which autocast may make another
     weights: list[torch.Tensor]  # all that a step reads
-    mixers: list[tuple[Mixer, Any, Settings]]  # of each layer, with its module
+    mixers: list[tuple[Mixer, Any, Settings]]  # those that have a state, with their modules
     group: Any  # of the processes that share its weights, if there are several
 
     @property
     def backbone(self) -> Any:
         return self.module.get_submodule(self.decoder.backbone)
+
+    @property
+    def embedding(self) -> Any:
+        return getattr(self.backbone, self.decoder.embedding)
+
+    @property
+    def rotary(self) -> Any:
+        return self.backbone._modules.get(rope.name_in(self.backbone))
 
     def largest(self, values: Sequence[int]) -> Sequence[int]:
         """Each value's maximum over the ranks, so that all of them decide alike."""

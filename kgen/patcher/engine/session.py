@@ -40,7 +40,7 @@ class Session:
         batch = Batch(rows, 1, {}, Past(self._counters[0], self._starts, self._counters[1]))
         self._step = _Forward(zeros(rows, dtype=torch.int64), batch, Graph(self.pool))
         self._prefills: dict[int, _Forward] = {}
-        self._rope_has_state = rope.has_state(model.backbone.rotary_emb)
+        self._rope_has_state = rope.has_state(model.rotary)
         self.states: list[State] = []  # whoever has the tokens so far makes and fills them
         self.padding: Padding | None = None
         self.length = self._entries_left = 0
@@ -91,8 +91,9 @@ class Session:
     def step(self, model: Snapshot, ids: torch.Tensor, left: int, calls: Counter[str]) -> Any:
         """The logits after these tokens, which last until the next step. `left` may follow."""
         if self._entries_left == 0:
-            rotary, first = model.backbone.rotary_emb, self._positions
-            count = rope.steps_alike(rotary, first, min(max(left, 1), _STEPS))
+            count = rope.steps_alike(
+                model.rotary, first := self._positions, min(max(left, 1), _STEPS)
+            )
             positions = first + torch.arange(count, device=first.device)
             _fill_tables(model, self._step.batch, positions, _STEPS)
             self._positions, self._entries_left = first + count, count
@@ -128,9 +129,8 @@ class Session:
 
 def _fill_tables(model: Snapshot, batch: Batch, positions: torch.Tensor, room: int) -> None:
     """Each row may be at any position. Tables are made once, since a graph goes on reading them."""
-    rotary = model.backbone.rotary_emb
     for key, (mixer, module, settings) in {m[2].positions: m for m in model.mixers}.items():
-        found = mixer.tables(module, settings, rotary, model.like, positions)
+        found = mixer.tables(module, settings, model.rotary, model.like, positions)
         if key not in batch.tables:
             shapes = ((batch.sequences, room, *values.shape[2:]) for values in found)
             batch.tables[key] = [model.like.new_zeros(s, dtype=torch.float32) for s in shapes]

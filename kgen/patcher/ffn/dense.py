@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from .. import probes
 from ..errors import UnsupportedError
@@ -21,6 +22,7 @@ FORMULAS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": lambda x: x * x.sigmoid(),
     "gelu": lambda x: x * torch.special.ndtr(x),
     "gelu_tanh": lambda x: x * (1.5957691216057308 * (x + 0.044715 * x**3)).sigmoid(),
+    "relu2": lambda x: x.relu().square(),
 }
 
 
@@ -43,24 +45,25 @@ class GatedMlp(FeedForward):
     """`down_proj(activation(gate) * up)`. The defaults describe Llama."""
 
     gate_up: tuple[str, ...] = ("gate_proj", "up_proj")  # or one, with the gate's rows first
-    activation: str = "act_fn"
+    activation: str | None = "act_fn"  # None if it calls torch's SiLU itself
     dropouts: Sequence[str] = ()
+    down: str = "down_proj"
 
     def bind(self, binder: Binder, norm: RMSNorm | None, alpha: float | None) -> None:
         self.bind_gating(binder, norm=norm, split=Columns(gathers=len(self.gate_up) == 1))
         rows = Rows(is_gathered=len(self.gate_up) == 1)
-        self._down, self._fp8 = Projection(binder, "down_proj", alpha=alpha, split=rows), None
+        self._down, self._fp8 = Projection(binder, self.down, alpha=alpha, split=rows), None
         if self.gating.n != 2 * self._down.k:
             raise UnsupportedError("its projections do not fit together in size")
-        # A shared expert has neither a norm nor an add, and is too narrow to gain from this.
+        # A shared expert is too narrow to gain from this.
         takes_fp8 = all(p.linear.takes_fp8 and not p.adapters for p in (self.gating, self._down))
-        if takes_fp8 and self.gating.is_gated and not binder.path.endswith("shared_expert"):
+        if takes_fp8 and self.gating.is_gated and "shared_expert" not in binder.path:
             gating = self.gating.for_many_rows(binder, fp8_output=True)
             self._fp8 = gating, self._down.for_many_rows(binder, fp8_input=True)
 
     def bind_gating(self, binder: Binder, **options: Any) -> None:
         """All but `down_proj`, which may then be any module."""
-        self.formula = binder[self.activation].bind(Activation).name
+        self.formula = binder[self.activation].bind(Activation).name if self.activation else "silu"
         self.gating = Projection(binder, *self.gate_up, activation=self.formula, **options)
         if len(set(self.gating.widths)) > 1:
             raise UnsupportedError("its gate and its up projection differ in size")
@@ -72,18 +75,18 @@ class GatedMlp(FeedForward):
         gated = gating(launch, mlp, x, norm)
         if not gating.is_gated:
             gate, up = gated.chunk(2, dim=-1)
-            gated = getattr(mlp, self.activation)(gate) * up
+            gated = (getattr(mlp, self.activation) if self.activation else F.silu)(gate) * up
         return down(launch, mlp, gated, residual)
 
     def probe(self, mlp: Any) -> None:
         width = 2 * INTERMEDIATE // len(self.gate_up)
         linears = {name: probes.Linear(HIDDEN, width) for name in self.gate_up}
         others: dict[str, Any] = dict.fromkeys(self.dropouts, 0.0)
-        others[self.activation] = probes.small(getattr(mlp, self.activation))
-        twin = probes.small(mlp, **linears, **others, down_proj=probes.Linear(INTERMEDIATE, HIDDEN))
+        others |= {name: probes.small(getattr(mlp, name)) for name in [self.activation] if name}
+        others[self.down] = down = probes.Linear(INTERMEDIATE, HIDDEN)
 
         def formula(x: torch.Tensor) -> Any:
             gate, up = torch.cat([linear(x) for linear in linears.values()], -1).chunk(2, -1)
-            return twin.down_proj(FORMULAS[self.formula](gate) * up)
+            return down(FORMULAS[self.formula](gate) * up)
 
-        probes.compare(twin, formula)
+        probes.compare(probes.small(mlp, **linears, **others), formula)

@@ -4,15 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from ..errors import UnsupportedError
 from ..parts import Binder
 from ..quantized import experts
 from ..quantized.modules import PackedWeight
-from .experts import Experts, Formula
+from .experts import SETTINGS, Experts, read_form
 
-_TENSORS = ("packed", "scales", "zeros", "order")
+_TENSORS = ("packed", "scales", "zeros", "row_scales")
 
 
 class PackedExperts(Experts):
@@ -25,18 +24,23 @@ class PackedExperts(Experts):
         if replace(gate_up.scheme, group_size=size, act_order=False) != down.scheme:
             raise UnsupportedError("its experts' projections differ in more than their group size")
         self.shapes = [(*each.packed.shape[:-1], each.in_features) for each in stacks]
-        self.parameters = replace(gate_up.scheme, fp8_activations=False).parameters
+        self.form = read_form(binder)
+        self.parameters = self.form | replace(gate_up.scheme, fp8_activations=False).parameters
         self.parameters |= {} if size == gate_up.scheme.group_size else {"down_group_size": size}
         for name in ("gate_up", "down"):
-            binder[name].claim("scheme", weights=["zeros"], others=["packed", "scales", "order"])
+            others = ["packed", "scales", "row_scales", "order"]
+            binder[name].claim("scheme", weights=["zeros"], others=others)
+        binder.claim(*SETTINGS, weights=["gate_up_bias", "down_bias"])
 
     def operands(self, module: Any) -> list[torch.Tensor]:
-        stored = [module._modules[s]._buffers[n] for s in ("gate_up", "down") for n in _TENSORS]
+        stored = []
+        for name in ("gate_up", "down"):
+            held = module._modules[name]._buffers
+            stored += [*map(held.get, _TENSORS), module._parameters[f"{name}_bias"], held["order"]]
         return [each for each in stored if each is not None]
 
-    def small(self, module: Any, formula: Formula, implementation: str) -> nn.Module:
+    def probe(self, module: Any) -> None:
         """This module is of the same release as its kernel."""
-        return formula
 
 
 MODULE = experts.__name__

@@ -49,6 +49,7 @@ class WholeLayer(Swap):
         if (given := self._arguments.by_name(arguments, keywords)) is None:
             return Declined("it was called with unusual arguments")
         x, layer, inner = given.pop("hidden_states"), self._layer, self._layer.mixer_of(module)
+        own = [each for name in layer.inputs if (each := given.pop(name)) is not None]
         if isinstance(tensors := checked_tensors(self._binding, module, x), str):
             return Declined(tensors)
         if isinstance(call := self._adapter.parse(layer.mixer, inner, x, given), str):
@@ -61,10 +62,12 @@ class WholeLayer(Swap):
         # Gradients may come in through the cache, as in prefix tuning, or the mask or the function.
         # The cache has its new tokens by now, so the layer cannot start again.
         other_dtype = mixed.dtype != x.dtype and f"its attention gives {mixed.dtype}"
-        if reason := guard.tensors(x, mixed) or other_dtype:
+        if reason := guard.tensors(x, mixed, *own) or other_dtype:
             patch.count_fallback(module, reason)
-            return layer.finish_unfused(module, x, self._adapter.output(inner, mixed))
-        return layer.finish(launch, module, x, mixed)
+            return layer.finish_unfused(
+                module, x, self._adapter.output(layer.mixer, inner, mixed), *own
+            )
+        return layer.finish(launch, module, x, mixed, *own)
 
 
 class Arguments:

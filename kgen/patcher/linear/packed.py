@@ -1,4 +1,4 @@
-"""The format of FP8, int4 and int8 weights that stay packed."""
+"""The format of FP8, FP4, int4 and int8 weights that stay packed."""
 
 import functools
 from collections.abc import Sequence
@@ -23,10 +23,11 @@ class Packed(Linear):
         self.form = (module.scheme, module.order_digest, module.scales.dtype)
         self.row_block = module.scheme.scale_rows
         self.takes_fp8 = module.scheme.suits_fp8_cores(self.k)
-        names = ("packed", "scales", "zeros", "order", "bias")
+        names = ("packed", "scales", "zeros", "row_scales", "order", "bias")
         self.names = [name for name in names if getattr(module, name) is not None]
         settings = ("scheme", "order_digest", "in_features", "out_features")
-        binder.claim(*settings, weights=["zeros", "bias"], others=["packed", "scales", "order"])
+        others = ["packed", "scales", "row_scales", "order"]
+        binder.claim(*settings, weights=["zeros", "bias"], others=others)
 
     def entry(self, dense: Entry) -> Entry:
         return dense | {"family": "quantized_gemm", **self._scheme.parameters}

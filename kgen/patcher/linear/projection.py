@@ -25,11 +25,13 @@ class Projection:
         alpha: float | None = None,
         split: sharded.Split | None = None,
         early_loads: bool = True,
+        epilogue: str | None = None,
     ) -> None:
         """`names` are children of the binder's module. An empty one is that module itself.
 
         With an `activation`, it gives `activation(first half) * second half` if `is_gated`. With
         `alpha`, it gives `residual + alpha * product`. `split` says how several GPUs share it.
+        Any other `epilogue` is left out if there are adapters.
         """
         linears = [binder[name].bind(Linear) for name in names]
         self.linear, self.widths = linears[0], [linear.n for linear in linears]
@@ -49,6 +51,8 @@ class Projection:
             self.adapters = binder[adapted[0]]["lora"].bind(Part, *own)
         if self.is_fused and activation and not adapted:
             entry["epilogue"] = f"{activation}_mul"
+        elif epilogue and not adapted:
+            entry["epilogue"] = epilogue
         elif alpha is not None:
             entry |= {"epilogue": "add"} | ({} if alpha == 1 else {"alpha": alpha})
 

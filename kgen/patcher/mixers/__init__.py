@@ -23,6 +23,7 @@ class Settings(NamedTuple):
 
 class Mixer(Part, ABC):
     kind: str  # the folder of `hf` that fits it to transformers' calls and caches
+    has_state = True  # of its own, and so a layer in transformers' cache
     cached_per_token = 0  # the numbers that its state grows by
     state_bytes = 0  # of a sequence's state that does not grow
 

@@ -43,6 +43,10 @@ class Attention(Mixer):
     query_scales: Callable[[Any, torch.Tensor], torch.Tensor] | None = None
     output_gate: bool = False  # each head's query is followed by a gate, whose sigmoid scales it
     dropouts: Sequence[str] = ()
+    out: str = "o_proj"
+    qk_norms: tuple[str, ...] = ("q_norm", "k_norm")
+    is_positioned: Callable[[Any], bool] = lambda module: True  # its layer is given cos and sin
+    angle_copies: int = 2  # of each value in those
 
     kind = "attention"
 
@@ -59,7 +63,7 @@ class Attention(Mixer):
             heads, kv_heads = heads // ranks, max(kv_heads // ranks, 1)
             n = (heads * (1 + self.output_gate) + 2 * kv_heads) * head_dim
         self._qkv = Projection(binder, *self.qkv, norm=norm, split=sharded.Columns(gathers, n))
-        self._o = Projection(binder, "o_proj", alpha=alpha, split=sharded.Rows(gathers))
+        self._o = Projection(binder, self.out, alpha=alpha, split=sharded.Rows(gathers))
         queries = self._o.k * (1 + self.output_gate)
         keys = (self._qkv.n - queries) // 2
         if self._qkv.widths not in ([queries, keys, keys], [queries + 2 * keys]):
@@ -74,20 +78,8 @@ class Attention(Mixer):
 
     def bind_rope(self, binder: Binder, hidden: int, heads: int, kv_heads: int) -> dict[str, Any]:
         """All but the projections, which may then be any modules. Returns RoPE's parameters."""
-        module, self.hidden = binder.module, hidden
-        binder.claim("head_dim", "scaling", "layer_idx", "use_rope", *filter(None, [self.soft_cap]))
-        self.modeling, self.counts = sys.modules[type(module).__module__], (heads, *[kv_heads] * 2)
-        self.head_dim = self.rotary_dim = module.head_dim
-        queries = heads * (1 + self.output_gate)
-        self.widths = [n * self.head_dim for n in (queries, kv_heads, kv_heads)]
-        self.cached_per_token = 2 * kv_heads * self.head_dim
-        entry = {"heads": heads, "kv_heads": kv_heads, "head_dim": self.head_dim, "rope": self.rope}
-        if self.partial_rope:  # each rope_type makes its own use of partial_rotary_factor
-            with torch.device("cpu"):
-                rotary = getattr(self.modeling, self.partial_rope)(module.config)
-            self.rotary_dim = 2 * len(rotary.inv_freq)
-        entry |= {} if self.rotary_dim == self.head_dim else {"rotary_dim": self.rotary_dim}
-        self.norms = ("q_norm", "k_norm") if self.qk_norm else ()
+        entry = self.describe(binder, hidden, heads, kv_heads)
+        self.norms = self.qk_norms if self.qk_norm else ()
         if self.norms:
             first, second = (binder[name].bind(RMSNorm).parameters for name in self.norms)
             if first != second:
@@ -95,6 +87,28 @@ class Attention(Mixer):
             entry |= {"qk_norm": self.qk_norm, **first}
         self._rope = binder.kernel("rope", "RoPE on many tokens", **entry)
         return entry
+
+    def describe(self, binder: Binder, hidden: int, heads: int, kv_heads: int) -> dict[str, Any]:
+        module, self.hidden = binder.module, hidden
+        binder.claim(
+            "head_dim",
+            "scaling",
+            "layer_idx",
+            "use_rope",
+            "use_qk_norm",
+            *filter(None, [self.soft_cap]),
+        )
+        self.modeling, self.counts = sys.modules[type(module).__module__], (heads, *[kv_heads] * 2)
+        self.head_dim = self.rotary_dim = module.head_dim
+        queries = heads * (1 + self.output_gate)
+        self.widths = [n * self.head_dim for n in (queries, kv_heads, kv_heads)]
+        self.cached_per_token, self.cache_widths = 2 * kv_heads * self.head_dim, [self.head_dim] * 2
+        entry = {"heads": heads, "kv_heads": kv_heads, "head_dim": self.head_dim, "rope": self.rope}
+        if self.partial_rope:  # each rope_type makes its own use of partial_rotary_factor
+            with torch.device("cpu"):
+                rotary = getattr(self.modeling, self.partial_rope)(module.config)
+            self.rotary_dim = 2 * len(rotary.inv_freq)
+        return entry | ({} if self.rotary_dim == self.head_dim else {"rotary_dim": self.rotary_dim})
 
     def settings(self, module: Any) -> Settings:
         config = module.config
@@ -104,7 +118,9 @@ class Attention(Mixer):
         # Where transformers lets SDPA run such a model at all, it leaves the cap out.
         cap = self.soft_cap and config._attn_implementation != "sdpa" and self.soft_cap
         turned = layer_type if self.rope_by_layer_type else ""
-        kind = Rope(turned if _rotates(module) else None, self.rotary_dim, bool(self.query_scales))
+        kind = Rope(
+            turned if self.rotates(module) else None, self.rotary_dim, bool(self.query_scales)
+        )
         window = (has_window and config.sliding_window) or 0
         return Settings(window, kind, (cap and getattr(module, cap)) or 0.0)
 
@@ -113,17 +129,20 @@ class Attention(Mixer):
             ones = like.new_ones(*positions.shape[-2:], self.rotary_dim // 2)
             found = [ones, ones * 0]
         else:
-            found = rope.cos_sin(rotary, like, settings.positions.layer_type, positions)
+            layer_type, dim, _ = settings.positions
+            found = rope.cos_sin(rotary, like, layer_type, positions, dim)
         if self.query_scales:  # rounded as the module does
             found.append(self.query_scales(module, positions)[:, 0, :, 0].to(like.dtype))
         return found
 
     def new_state(self, sequences: int, slots: int, like: torch.Tensor) -> KVCache:
-        return KVCache(like, (sequences, self.counts[1], slots, self.head_dim))
+        return KVCache(like, (sequences, self.counts[1], slots), self.cache_widths)
 
     def can_prefill(self, settings: Settings, tokens: int) -> bool:
         """Only if it is causal and nothing more, since that attention is torch's."""
         return not (settings.soft_cap or self.query_scales or 0 < settings.window < tokens)
+
+    suits_torch = can_prefill
 
     def project(self, launch: Launch, module: Any, x: torch.Tensor, norm: Any) -> Any:
         return self._qkv(launch, module, x, norm)
@@ -136,7 +155,7 @@ class Attention(Mixer):
         held = (*cache.tensors, past.starts[settings.window], past.lengths)
         turn = (past.entries, *[table.flatten(0, 1) for table in tables], *self.weights(module))
         options = {"window": settings.window, "soft_cap": settings.soft_cap}
-        return launch(self.step, qkv, *held, *turn, module.scaling, **options)[0].flatten(1)
+        return launch(self.step, qkv, *held, *turn, *self.scoring(module), **options)[0].flatten(1)
 
     def output(self, launch: Launch, module: Any, mixed: torch.Tensor, residual: Any) -> Any:
         return self._o(launch, module, mixed, residual)
@@ -154,27 +173,43 @@ class Attention(Mixer):
         gates = qkv[..., : self.widths[0]].unflatten(2, (-1, 2, self.head_dim))[:, :, :, 1]
         return y * torch.sigmoid(gates)
 
-    def rotated(self, launch: Launch, module: Any, q: Any, k: Any, cos: Any, sin: Any) -> Any:
-        if not _rotates(module):
-            return q, k
-        return launch(self._rope, q, k, cos, sin, *[w.to(q.dtype) for w in self.weights(module)])
+    def prepared(self, launch: Launch, module: Any, heads: Any, *cos_sin: Any) -> Any:
+        """q, k and v after their norms and RoPE."""
+        if not self.rotates(module):
+            return heads
+        weights = [weight.to(heads[0].dtype) for weight in self.weights(module)]
+        return *launch(self._rope, *heads[:2], *cos_sin, *weights), heads[2]
+
+    def cached(self, module: Any, heads: Any, cache: Any, keywords: dict[str, Any]) -> Any:
+        """What transformers' attention function takes. It may change that one's `keywords`."""
+        return heads if cache is None else (heads[0], *cache.update(*heads[1:], module.layer_idx))
+
+    def attend(self, launch: Launch, module: Any, heads: Any, cache: KVCache, batch: Batch) -> Any:
+        """Of whole prompts, which it also puts into the cache."""
+        q, k, v = (each.transpose(1, 2) for each in heads)
+        cache.begin(k, v)
+        options = {"is_causal": True, "scale": self.scoring(module)[-1], "enable_gqa": True}
+        return F.scaled_dot_product_attention(q, k, v, **options).transpose(1, 2)
 
     def _prefill(
         self, launch: Launch, module: Any, qkv: Any, cache: KVCache, batch: Batch, tables: Any
     ) -> torch.Tensor:
         qkv = qkv.view(batch.sequences, batch.tokens, -1)
-        if batch.is_padding is not None:  # attention gives it a weight of 0, but 0 * inf is NaN
-            qkv[:, -len(batch.is_padding) :].masked_fill_(batch.is_padding[:, None], 0)
-        q, k, v = self.heads(qkv)
-        q, k, v = (t.transpose(1, 2) for t in (*self.rotated(launch, module, q, k, *tables), v))
-        cache.begin(k, v)
-        scale = module.scaling
-        y = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
-        return self.gated(y.transpose(1, 2), qkv).reshape(batch.sequences * batch.tokens, -1)
+        batch.clear_padding(qkv)
+        heads = self.prepared(launch, module, self.heads(qkv), *tables)
+        y = self.gated(self.attend(launch, module, heads, cache, batch), qkv)
+        return y.reshape(batch.sequences * batch.tokens, -1)
 
     def weights(self, module: Any) -> list[torch.Tensor]:
         return [tensor(module._modules[name], "weight") for name in self.norms]
 
+    def scoring(self, module: Any) -> list[Any]:
+        """The last arguments of its kernels: any sinks, and the scale of its logits."""
+        return [module.scaling]
 
-def _rotates(module: Any) -> bool:
-    return bool(module.__dict__.get("use_rope", True))
+    def rotates(self, module: Any) -> bool:
+        return bool(module.__dict__.get("use_rope", True) and self.is_positioned(module))
+
+    def probe_arguments(self, module: Any) -> dict[str, Any]:
+        """Any further ones that the module's forward needs."""
+        return {}

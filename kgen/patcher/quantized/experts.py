@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from ..clamped import clamped_swiglu
 from . import layout
 from .modules import PackedWeight
 
@@ -24,8 +25,8 @@ class OrderedGateUp(PackedWeight):
 
     def dequantized(self, dtype: torch.dtype | None = None, index: Any = ...) -> torch.Tensor:
         zeros = None if self.zeros is None else self.zeros[index]
-        tensors = (self.packed[index], self.scales[index], zeros, None)
-        stored = layout.dequantize(self.scheme, *tensors, dtype or self.dtype)
+        tensors = (self.packed[index], self.scales[index], zeros)
+        stored = layout.dequantize(self.scheme, *tensors, dtype=dtype or self.dtype)
         return in_input_order(stored, self.order[index])
 
 
@@ -33,9 +34,13 @@ class PackedExperts(nn.Module):
     """In the place of transformers' own. Its forward is plain torch, which a patch replaces."""
 
     def __init__(self, original: Any, gate_up: PackedWeight, down: PackedWeight) -> None:
-        """Each weight is a stack with one for each expert. A gate lies above its up projection."""
+        """Each weight is a stack of `[N, K]`, whose rows are in the original's order."""
         super().__init__()
-        self.gate_up, self.down, self.act_fn = gate_up, down, original.act_fn
+        self.gate_up, self.down, self.is_transposed = gate_up, down, False
+        for name in ("has_gate", "is_concatenated", "has_bias", "act_fn", "limit", "alpha"):
+            setattr(self, name, getattr(original, name, None))
+        for name in ("gate_up", "down"):
+            self.register_parameter(f"{name}_bias", getattr(original, f"{name}_proj_bias", None))
 
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
@@ -44,6 +49,13 @@ class PackedExperts(nn.Module):
         for expert in top_k_index.unique().tolist():
             token, place = torch.where(top_k_index == expert)
             gate_up, down = (each.dequantized(index=expert) for each in (self.gate_up, self.down))
-            gate, up = F.linear(hidden_states[token], gate_up).chunk(2, dim=-1)
-            y[token] += F.linear(self.act_fn(gate) * up, down) * top_k_weights[token, place, None]
+            first, second = (b if b is None else b[expert] for b in self._parameters.values())
+            inner = self._activated(F.linear(hidden_states[token], gate_up, first))
+            y[token] += F.linear(inner, down, second) * top_k_weights[token, place, None]
         return y.to(hidden_states.dtype)
+
+    def _activated(self: Any, y: torch.Tensor) -> Any:
+        if not self.has_gate:
+            return self.act_fn(y)
+        gate, up = y.chunk(2, -1) if self.is_concatenated else (y[:, ::2], y[:, 1::2])
+        return self.act_fn(gate) * up if self.act_fn else clamped_swiglu(gate, up, self.limit)

@@ -3,12 +3,15 @@
 A weight is `[N, K]`, with any leading dimensions. FP8 stays as it is. Unsigned integers are packed
 along K into int32 words, in vectors of 16 bytes: halfword j of one holds its columns j, j + 8, and
 for int4 also j + 16 and j + 24, the lowest bits first. One AND then takes out two neighbouring
-columns, in the very thread whose share of a tensor core's operand they are.
+columns, in the very thread whose share of a tensor core's operand they are. FP4 is packed as int4
+is, and its scales are bytes: e8m0 in MXFP4, and e4m3 in NVFP4.
 """
 
 import torch
 
 from .scheme import Scheme
+
+_FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 def pack(values: torch.Tensor, bits: int) -> torch.Tensor:
@@ -26,12 +29,20 @@ def unpack(words: torch.Tensor, bits: int) -> torch.Tensor:
     return torch.flatten(octets, -3)
 
 
+def fp4_scales(scheme: Scheme, octets: torch.Tensor) -> torch.Tensor:
+    """In float32."""
+    kind = torch.float8_e4m3fn if scheme.has_row_scales else torch.float8_e8m0fnu
+    return octets.view(kind).float()
+
+
 def dequantize(
     scheme: Scheme,
     packed: torch.Tensor,
     scales: torch.Tensor,
     zeros: torch.Tensor | None = None,
     order: torch.Tensor | None = None,
+    row_scales: torch.Tensor | None = None,
+    *,
     dtype: torch.dtype = torch.float32,
 ) -> torch.Tensor:
     """`(packed - zeros) * scales`, with stored column j put back in column `order[j]`.
@@ -39,8 +50,12 @@ def dequantize(
     It is exact in float64, and in float32 for 16-bit scales.
     """
     exact = torch.promote_types(dtype, torch.float32)
-    weight = (unpack(packed, scheme.bits) if scheme.is_integer else packed).to(exact)
-    n, k = weight.shape[-2:]
+    weight = unpack(packed, scheme.bits) if scheme.in_words else packed
+    if scheme.is_fp4:
+        values = torch.tensor(_FP4_MAGNITUDES, dtype=exact, device=weight.device)
+        weight, scales = torch.cat([values, -values])[weight.int()], fp4_scales(scheme, scales)
+        scales = scales if row_scales is None else scales * row_scales.to(exact)
+    weight, (n, k) = weight.to(exact), weight.shape[-2:]
 
     def spread(groups: torch.Tensor) -> torch.Tensor:
         rows = groups.to(exact).repeat_interleave(scheme.scale_rows, -2)[..., :n, :]

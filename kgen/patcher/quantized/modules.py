@@ -21,6 +21,7 @@ class PackedWeight(nn.Module):
     scales: torch.Tensor
     zeros: torch.Tensor | None
     order: torch.Tensor | None
+    row_scales: torch.Tensor | None
 
     def __init__(
         self,
@@ -29,6 +30,7 @@ class PackedWeight(nn.Module):
         scales: torch.Tensor,
         zeros: torch.Tensor | None,
         order: torch.Tensor | None,
+        row_scales: torch.Tensor | None,
         dtype: torch.dtype,
     ) -> None:
         """`dtype` is that of the activations, and of `zeros`."""
@@ -39,13 +41,14 @@ class PackedWeight(nn.Module):
         for name, tensor in {"packed": packed, "scales": scales, "zeros": zeros}.items():
             self.register_buffer(name, tensor)
         self.register_buffer("order", order)
+        self.register_buffer("row_scales", row_scales)
         self._name_the_order()
 
     def dequantized(self, dtype: torch.dtype | None = None, index: Any = ...) -> torch.Tensor:
         """A new tensor, as `nn.Linear.weight` would be. `index` picks from a stack."""
-        zeros = None if self.zeros is None else self.zeros[index]
-        tensors = (self.packed[index], self.scales[index], zeros, self.order)
-        return layout.dequantize(self.scheme, *tensors, dtype or self.dtype)
+        zeros, rows = (t if t is None else t[index] for t in (self.zeros, self.row_scales))
+        tensors = (self.packed[index], self.scales[index], zeros, self.order, rows)
+        return layout.dequantize(self.scheme, *tensors, dtype=dtype or self.dtype)
 
     def extra_repr(self) -> str:
         settings = {"in_features": self.in_features, "out_features": self.out_features}
@@ -53,7 +56,8 @@ class PackedWeight(nn.Module):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """`model.to(dtype)` must neither widen FP8 nor round the scales, so they pass as bytes."""
-        kept = {name: getattr(self, name).dtype for name in ("packed", "scales")}
+        names = ("packed", "scales", *["row_scales"] * (self.row_scales is not None))
+        kept = {name: getattr(self, name).dtype for name in names}
         self.dtype = fn(self.scales.new_empty(0, dtype=self.dtype)).dtype
         for name in kept:
             setattr(self, name, getattr(self, name).view(torch.uint8))

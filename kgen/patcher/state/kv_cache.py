@@ -1,5 +1,7 @@
 """A layer's keys and values, as `[sequences, heads, slots, head_dim]`."""
 
+from collections.abc import Sequence
+
 import torch
 
 from . import State
@@ -8,8 +10,10 @@ from . import State
 class KVCache(State):
     """Token t lies in slot t % slots, so with as many slots as a window it is a ring buffer."""
 
-    def __init__(self, like: torch.Tensor, shape: tuple[int, int, int, int]) -> None:
-        self.tensors, self.slots = (like.new_empty(shape), like.new_empty(shape)), shape[2]
+    def __init__(
+        self, like: torch.Tensor, shape: tuple[int, int, int], widths: Sequence[int]
+    ) -> None:
+        self.tensors, self.slots = tuple(like.new_empty(*shape, n) for n in widths), shape[2]
 
     def begin(self, keys: torch.Tensor, values: torch.Tensor) -> None:
         """With the first tokens. Any that have no slot are padding."""

@@ -19,7 +19,7 @@ class Cast:
         self._copies = [torch.empty_like(weight, dtype=model.dtype) for weight in weights]
         self.refresh()
         by_source = dict(zip(map(id, weights), self._copies, strict=True))
-        called = (model.backbone.embed_tokens, model.backbone.rotary_emb)
+        called = (model.embedding, model.rotary)
         twins = {id(module): module for module in called}
         module = _twin(model.module, by_source, twins)
         decoder: Any = copy.copy(model.decoder)
@@ -36,7 +36,7 @@ class _Float32Layer:
     """A 16-bit residual stream would be twice as far from what the trainer computes."""
 
     def __init__(self, layer: Layer, dtype: torch.dtype) -> None:
-        self._layer, self._dtype = layer, dtype
+        self._layer, self._dtype, self.has_state = layer, dtype, layer.has_state
 
     def forward(self, launch: Launch, module: Any, x: Any, state: Any, batch: Any) -> Any:
         layer, rounded = self._layer, x.to(self._dtype)
@@ -48,7 +48,8 @@ class _Float32Layer:
 
 
 def has_float32_form(layer: Layer) -> bool:
-    return (type(layer).forward, type(layer).finish) == (Layer.forward, Layer.finish)
+    is_usual = (type(layer).forward, type(layer).finish) == (Layer.forward, Layer.finish)
+    return is_usual and layer.has_state
 
 
 def _twin(module: Any, copies: dict[int, torch.Tensor], twins: dict[int, Any]) -> Any:

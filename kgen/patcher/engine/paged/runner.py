@@ -43,11 +43,12 @@ class PagedDecoder:
 
     def __init__(self, decoder: Decoder) -> None:
         self.source, self.decoder = decoder, copy.copy(decoder)
-        self.mixers: list[PagedMixer] = [paged(layer.mixer) for layer in decoder.layers]
+        mixers = [paged(layer.mixer) for layer in decoder.layers]
+        self.mixers: list[PagedMixer] = [each for each in mixers if each.mixer.has_state]
         self.decoder.layers = [copy.copy(layer) for layer in decoder.layers]
-        for layer, mixer in zip(self.decoder.layers, self.mixers, strict=True):
+        for layer, mixer in zip(self.decoder.layers, mixers, strict=True):
             layer.mixer = mixer  # type: ignore[assignment]
-        self.kernels = {wanted: use for each in self.mixers for wanted, use in each.kernels.items()}
+        self.kernels = {wanted: use for each in mixers for wanted, use in each.kernels.items()}
         self.compiled: set[tuple[object, ...]] = set()  # the steps that have run once
 
 
@@ -81,6 +82,7 @@ class Runner:
         tables = dict(zip(sequences.page_tables, views[5:], strict=True))
         is_even = (np.r_[counts, sequences.lengths] == counts[0]).all()
         batch = PagedBatch(tables, *views[:5], int(counts[0]) * bool(is_even))  # type: ignore[call-arg]
+        batch = batch._replace(host_lengths=sequences.lengths)
         return Graph(None).run(partial(self._forward, model, ids, batch), model.kernels, calls)
 
     def step(self, model: Snapshot, ids: Any, sequences: Sequences, calls: Counter[str]) -> Any:
@@ -126,9 +128,9 @@ class Runner:
         return _Step(ids, joined, _views(joined, arrays), indices, batch, Graph(self._pool))
 
     def _forward(self, model: Snapshot, ids: Any, batch: PagedBatch, launch: Launch) -> Any:
-        backbone, axes, tables = model.backbone, model.decoder.position_axes, {}
+        axes, tables = model.decoder.position_axes, {}
         positions = batch.positions.expand(*[axes] * (axes > 1), 1, -1)
-        rotary, like = backbone.rotary_emb, backbone.embed_tokens.weight
+        rotary, like = model.rotary, model.embedding.weight
         for key, (mixer, module, settings) in {m[2].positions: m for m in model.mixers}.items():
             found = mixer.tables(module, settings, rotary, like, positions)
             tables[key] = [values[0].float().contiguous() for values in found]

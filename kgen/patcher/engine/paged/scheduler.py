@@ -14,8 +14,10 @@ from .memory import Memory
 from .table import PageTable
 
 CHUNK = 8192  # the most tokens in one forward
+_ROUND_CHUNK = 256
 _FIRST_ROOM = 128  # new tokens of each row for which there are pages at first
 _TABLE_ROOM = 4096  # and for which its table has entries
+_FEWEST_ENTRIES = 16  # a narrower table would give attention other splits, and other code
 _SPARE_SHARE = 1 / 16  # of the weights: so much may go to further pages at once
 _SAMPLER_BYTES = 16  # for each logit
 
@@ -63,6 +65,7 @@ class Scheduler:
         self.tables = {}
         for paging, count in memory.counts.items():
             entries = 1 << (-(-(longest + min(steps, _TABLE_ROOM)) // paging.size) - 1).bit_length()
+            entries = max(entries, _FEWEST_ENTRIES) if paging.size < WHOLE else entries
             self.tables[paging] = PageTable(paging, len(prompts), entries, count)
 
     def release(self, rows: Iterable[int]) -> None:
@@ -116,9 +119,10 @@ class Scheduler:
 
     def _admit(self, waiting: Mapping[int, Any]) -> Iterable[tuple[list[Sequence[int]], Any]]:
         """For each forward, the rows of each prompt that ends in it, and its last hidden state."""
-        alike, pieces, room = defaultdict(list), list[_Piece](), CHUNK
+        alike, pieces = defaultdict(list), list[_Piece]()
         for row, prompt in waiting.items():
             alike[prompt.tobytes()].append(row)
+        room = chunk = _even_chunk(sum(len(waiting[rows[0]]) for rows in alike.values()))
         for rows in alike.values():
             prompt, start = waiting[rows[0]], 0
             if not self._fits(len(prompt), len(self.running) + sum(len(p.rows) for p in pieces)):
@@ -131,7 +135,7 @@ class Scheduler:
                 start, room = end, room - (end - start)
                 if room == 0:
                     yield self._prefill(pieces)
-                    pieces, room = [], CHUNK
+                    pieces, room = [], chunk
             if start < len(prompt):
                 self.release(rows[:1])
                 break
@@ -215,9 +219,15 @@ class Scheduler:
         return count + in_chunk * (0 < paging.window < max(map(len, prompts)))
 
 
+def _even_chunk(tokens: int) -> int:
+    """A short last one would take smaller tiles, which are slower and have to be compiled."""
+    chunks = -(-tokens // CHUNK)
+    return min(-(-tokens // (chunks * _ROUND_CHUNK)) * _ROUND_CHUNK, CHUNK)
+
+
 def _working_bytes(model: Snapshot, tokens: int, rows: int) -> int:
     """Generously, for a forward: a layer's results twice, and those of the experts. Then logits."""
-    head, layers = model.decoder.head, len(model.mixers)
+    head, layers = model.decoder.head, len(model.decoder.layers)
     outputs = (w.shape[-2] for w in model.weights if w.ndim > 1 and w.shape[-2] != head.n)
     widths = 2 * sum(outputs) // layers + 8 * head.k
     return int(tokens * widths * model.like.itemsize + rows * head.n * _SAMPLER_BYTES)

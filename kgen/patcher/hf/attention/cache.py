@@ -23,9 +23,9 @@ def fallback_reason(
         return "its cache has a sliding window that its config does not call for"
     if getattr(layer, "record_past", False):
         return "its cache records its past"
-    shape = (rows, mixer.counts[1], _held(layer, length), mixer.head_dim)
+    shapes = [(rows, mixer.counts[1], _held(layer, length), n) for n in mixer.cache_widths]
     tensors = (layer.keys, layer.values) if length else ()
-    if any(getattr(tensor, "shape", None) != shape for tensor in tensors):
+    if tensors and [getattr(tensor, "shape", None) for tensor in tensors] != shapes:
         return "its cache is not in the shape that its layers write"
     is_mixed = any(tensor.dtype != like.dtype for tensor in tensors)
     return "its cache has another dtype" if is_mixed else guard.tensors(like, *tensors)

@@ -20,7 +20,8 @@ class Call(NamedTuple):
 
 def parse(mixer: Attention, module: Any, x: torch.Tensor, given: dict[str, Any]) -> Call | str:
     """The arguments that came with the input `x`, or why the kernels cannot take them."""
-    if not isinstance(cos_sin := given.pop("position_embeddings"), tuple):
+    cos_sin = given.pop("position_embeddings", None) or ()
+    if not isinstance(cos_sin, tuple) or bool(cos_sin) != mixer.is_positioned(module):
         return "it was called with unusual arguments"
     if reason := guard.tensors(x.detach(), *cos_sin):
         return reason
@@ -31,7 +32,10 @@ def parse(mixer: Attention, module: Any, x: torch.Tensor, given: dict[str, Any])
         for owner in (cache, *cache.layers[module.layer_idx : module.layer_idx + 1]):
             if not guard.has_stock_method(owner, "update"):  # it may read what `mix` leaves out
                 return "the update of its cache was replaced"
-    shape, dtypes = (*x.shape[1:2], mixer.rotary_dim), (x.dtype, torch.float32)
+    shape, dtypes = (
+        (*x.shape[1:2], mixer.rotary_dim // 2 * mixer.angle_copies),
+        (x.dtype, torch.float32),
+    )
     fits = all(each.shape[1:] == shape and each.dtype in dtypes for each in cos_sin)
     if x.ndim != 3 or x.shape[2] != mixer.hidden or not fits:
         return "its input has the wrong shape"
@@ -43,17 +47,26 @@ def mix(mixer: Attention, launch: Launch, module: Any, qkv: Any, call: Call) -> 
     q, k, v = qkv if isinstance(qkv, tuple) else mixer.heads(qkv)
     if v.requires_grad and not mixer.norms:  # attention saves v, and a view would keep q and k too
         v = v.contiguous()
+    heads = mixer.prepared(launch, module, (q, k, v), *angles(mixer, q, call))
+    q, k, v = (each.transpose(1, 2) for each in heads)
+    y, weights = attend(
+        mixer, module, mixer.cached(module, (q, k, v), call.cache, call.others), call
+    )
+    return torch.flatten(mixer.gated(y, qkv), 2), weights
+
+
+def angles(mixer: Attention, like: torch.Tensor, call: Call) -> list[torch.Tensor]:
+    """cos and sin, as the kernel takes them."""
     halves = (each.narrow(2, 0, mixer.rotary_dim // 2) for each in call.cos_sin)
-    cos, sin = (each if each.dtype == q.dtype else each.float() for each in halves)
-    if cos.shape[0] != q.shape[0]:
-        cos, sin = (each.expand(q.shape[0], -1, -1) for each in (cos, sin))
-    q, k, v = (t.transpose(1, 2) for t in (*mixer.rotated(launch, module, q, k, cos, sin), v))
-    config, modeling, others = module.config, mixer.modeling, call.others
+    found = [each if each.dtype == like.dtype else each.float() for each in halves]
+    return [each if len(each) == len(like) else each.expand(len(like), -1, -1) for each in found]
+
+
+def attend(mixer: Attention, module: Any, heads: Any, call: Call) -> Any:
+    """With the function that the model's config names."""
+    (q, k, v), config, modeling, others = heads, module.config, mixer.modeling, call.others
     if mixer.query_scales:
         q = q * mixer.query_scales(module, others["position_ids"]).to(q.dtype)
-    if call.cache is not None:
-        k, v = call.cache.update(k, v, module.layer_idx)
-
     mask = others.pop("attention_mask")
     if mixer.windows and mixer.names_window:
         others["sliding_window"] = (config if mixer.windows == "all" else module).sliding_window
@@ -62,11 +75,10 @@ def mix(mixer: Attention, launch: Launch, module: Any, qkv: Any, call: Call) -> 
     function = modeling.ALL_ATTENTION_FUNCTIONS.get_interface(
         config._attn_implementation, modeling.eager_attention_forward
     )
-    rate = module.attention_dropout if module.training else 0.0
-    y, weights = function(module, q, k, v, mask, dropout=rate, scaling=module.scaling, **others)
-    return torch.flatten(mixer.gated(y, qkv), 2), weights
+    rate = getattr(module, "attention_dropout", 0.0) if module.training else 0.0
+    return function(module, q, k, v, mask, dropout=rate, scaling=module.scaling, **others)
 
 
-def output(module: Any, mixed: torch.Tensor) -> Any:
+def output(mixer: Attention, module: Any, mixed: torch.Tensor) -> Any:
     """The rest of the module's forward, without a kernel."""
-    return module.o_proj(mixed)
+    return getattr(module, mixer.out)(mixed)

@@ -36,12 +36,12 @@ def fallback_reason(layers: Sequence[tuple[Attention, Any, Settings]]) -> str | 
     if reason := replaced_function(layers[0][0].modeling, name := config._attn_implementation):
         return reason
     is_causal = getattr(config, "is_causal", True) and all(m.is_causal for _, m, _ in layers)
-    if not is_causal or getattr(config, "use_bidirectional_attention", False):
+    if not is_causal or getattr(config, "use_bidirectional_attention", None) in (True, "all"):
         return "its attention is not causal"
     for mixer, module, settings in layers:
-        if module.training and module.attention_dropout:
+        if module.training and getattr(module, "attention_dropout", 0):
             return "dropout is on"
-        if module.num_key_value_groups * mixer.counts[1] != mixer.counts[0]:
+        if module.num_key_value_groups * mixer.counts[2] != mixer.counts[0]:
             return "num_key_value_groups was changed"
         window = vars(module).get("sliding_window", settings.window) or 0
         if "flash" in name and mixer.windows == "layer_types" and window != settings.window:

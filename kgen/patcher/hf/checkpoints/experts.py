@@ -27,11 +27,12 @@ class StoredExperts:
         is_stored: Callable[[str], bool],
     ) -> None:
         """`claim` takes a projection's path, rows and columns, and `is_stored` a weight's name."""
-        self._module = module
+        if not module.is_concatenated:
+            raise CheckpointError(f"{path} needs its experts stored in stacks")
         self._count, hidden, inner = module.down_proj.shape
-        self._shapes = ((inner, hidden), (inner, hidden), (hidden, inner))
-        self.size = 3 * self._count * hidden * inner
-        names = _PROJECTIONS[is_stored(f"{path}.0.w1.weight")]
+        self._shapes = (*[(inner, hidden)] * (1 + module.has_gate), (hidden, inner))
+        self.size = len(self._shapes) * self._count * hidden * inner
+        names = _PROJECTIONS[is_stored(f"{path}.0.w1.weight")][not module.has_gate :]
         shapes = {
             f"{path}.{expert}.{name}": shape
             for expert in range(self._count)
@@ -41,32 +42,29 @@ class StoredExperts:
 
         schemes = [w.form.scheme if isinstance(w, StoredWeight) else None for w in self._weights]
         try:
-            self._schemes = stacked_schemes(dict(zip(shapes, schemes, strict=True)))
+            self._schemes = stacked_schemes(dict(zip(shapes, schemes, strict=True)), len(names))
         except ValueError as error:
             raise CheckpointError(str(error)) from None
         if self._schemes and inner % (block := self._schemes[0].scale_rows):
             raise CheckpointError(f"{path} has {inner} rows, in blocks of {block}")
 
-    def read(self, device: torch.device, dtype: torch.dtype) -> PackedExperts:
+    def read(self, module: Any, device: torch.device, dtype: torch.dtype) -> PackedExperts:
         """Only of quantized ones, since transformers loads the others."""
         assert self._schemes is not None
-        upper, lower = self._schemes
-        gate_ups, downs = _Stack(self._count, 2), _Stack(self._count, 1)
-        for first in range(0, len(self._weights), 3):
-            stored = self._weights[first : first + 3]
-            gate, up, down = (
+        (upper, lower), count = self._schemes, len(self._shapes)
+        gate_ups, downs = _Stack(self._count, count - 1), _Stack(self._count, 1)
+        schemes = [*[upper] * (count - 1), lower]
+        for first in range(0, len(self._weights), count):
+            stored = zip(self._weights[first : first + count], schemes, self._shapes, strict=True)
+            *inputs, down = (
                 _converted(weight.read(device, dtype), weight.form.scheme, scheme, shape, dtype)
-                for weight, scheme, shape in zip(
-                    stored, (upper, upper, lower), self._shapes, strict=True
-                )
+                for weight, scheme, shape in stored
             )
-            if down.order is not None:  # so that the activations come out in down's order
-                gate, up = _with_rows(gate, down.order), _with_rows(up, down.order)
-            gate_ups.append(gate)
-            gate_ups.append(up)
+            for each in inputs:  # so that the activations come out in down's order
+                gate_ups.append(each if down.order is None else _with_rows(each, down.order))
             downs.append(down._replace(order=None))
         gate_up = _gate_up(upper, gate_ups.stacked(), dtype)
-        return PackedExperts(self._module, gate_up, PackedWeight(lower, *downs.stacked(), dtype))
+        return PackedExperts(module, gate_up, PackedWeight(lower, *downs.stacked(), dtype))
 
 
 class _Stack:
@@ -98,7 +96,7 @@ def _gate_up(scheme: Scheme, stack: Repacked, dtype: torch.dtype) -> PackedWeigh
     """A gate and its up see the same inputs, so usually share an order, and then a product."""
     if (order := stack.order) is None:
         return PackedWeight(scheme, *stack, dtype)
-    if torch.equal(order[:, 0], order[:, 1]):
+    if torch.equal(order[:, 0], order[:, -1]):
         stack = stack._replace(order=order[:, :1].clone(memory_format=torch.contiguous_format))
     return OrderedGateUp(scheme, *stack, dtype)
 
@@ -109,7 +107,7 @@ def _converted(
     """The very same values, with more bits, smaller groups, zero points or an order."""
     if own == wanted:
         return weight
-    (packed, scales, zeros, order), (n, k), device = weight, shape, weight.packed.device
+    (packed, scales, zeros, order, _), (n, k), device = weight, shape, weight.packed.device
     if wanted.zero_points and zeros is None:
         zeros = torch.full_like(scales, 2 ** (own.bits - 1), dtype=dtype)
     if own.bits < wanted.bits:

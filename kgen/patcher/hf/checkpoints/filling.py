@@ -5,6 +5,7 @@ are known to fit.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,8 @@ from .experts import StoredExperts
 from .files import Stored
 from .formats import StoredWeight, mark_of
 from .inventory import FLOATS, Inventory
-from .quant_config import QuantConfig
+from .quant_config import EXPANDED, Form, QuantConfig
+from .stacks import StoredStacks, names_of
 
 _Weight = Stored | StoredWeight
 _Make = Callable[[Any, torch.device], nn.Module]  # from the module that transformers loaded
@@ -53,7 +55,7 @@ class Filling:
         tensors = {name: nan.expand(self._wanted[name].shape) for name in self._placeholders}
         for name, weight in self._expanded.items():
             parts = weight.read(cpu, self._dtype)
-            tensors[name] = layout.dequantize(weight.form.scheme, *parts, self._dtype)
+            tensors[name] = layout.dequantize(weight.form.scheme, *parts, dtype=self._dtype)
         return tensors
 
     def run(self, model: Any, device: torch.device) -> None:
@@ -73,14 +75,13 @@ class Filling:
         self._drop_bias(path, n)
         if (mark := mark_of(self._inventory, path)) is None:
             return self._inventory.claim(f"{path}.weight", FLOATS, (n, k))
-        form = (
-            self._quant_config.form_of(path, mark.name.rpartition(".")[0])
-            if self._quant_config
-            else None
-        )
-        if not form:
+        return StoredWeight(self._inventory, path, self._form_of(path, mark), n, k)
+
+    def _form_of(self, path: str, mark: Stored) -> Form:
+        config, stored_as = self._quant_config, mark.name.rpartition(".")[0]
+        if not (form := config.form_of(path, stored_as) if config else None):
             raise CheckpointError(f"{mark} is quantized, but config.json does not say how")
-        return StoredWeight(self._inventory, path, form, n, k)
+        return form
 
     def _is_stored(self, weight: str) -> bool:
         inventory = self._inventory
@@ -94,8 +95,8 @@ class Filling:
                 raise CheckpointError(f"{bias} has no place in the model of config.json")
 
     def _plan_quantized(self, path: str, module: Any, is_router: bool) -> None:
-        """Embeddings and routers have no packed form, so they are expanded."""
-        is_router = is_router or path.endswith(".shared_expert_gate")
+        """Embeddings, routers and a few others have no packed form, so they are expanded."""
+        is_router = is_router or path.endswith(EXPANDED)
         expands = is_router or isinstance(module, nn.Embedding)
         if not expands and type(module) is not nn.Linear:
             raise CheckpointError(f"{path} is a quantized {type(module).__name__}, not a Linear")
@@ -115,7 +116,7 @@ class Filling:
 
     def _plan_experts(self, path: str, module: Any) -> None:
         inventory = self._inventory
-        if inventory.peek(f"{path}.down_proj"):  # stacked already
+        if inventory.peek(f"{path}.down_proj") and not mark_of(inventory, path):  # plain stacks
             return
         if not inventory.has_marks_within(path):
             # transformers stacks plain ones, but would not say which of them does not fit.
@@ -125,9 +126,12 @@ class Filling:
 
             StoredExperts(path, module, check, self._is_stored)
             return
-        experts = StoredExperts(path, module, self._claim, self._is_stored)
-        self._placeholders += [f"{path}.gate_up_proj", f"{path}.down_proj"]
-        self._steps[path] = (experts.size, lambda _, device: experts.read(device, self._dtype))
+        if mark := mark_of(inventory, path):
+            experts: Any = StoredStacks(path, module, inventory, self._form_of(path, mark))
+        else:
+            experts = StoredExperts(path, module, self._claim, self._is_stored)
+        self._placeholders += [f"{path}.{name}" for name in names_of(module)]
+        self._steps[path] = (experts.size, partial(experts.read, dtype=self._dtype))
 
 
 def _unify_scales(siblings: list[PackedLinear]) -> None:

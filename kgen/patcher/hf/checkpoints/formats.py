@@ -23,6 +23,7 @@ class Repacked(NamedTuple):
     scales: torch.Tensor
     zeros: torch.Tensor | None
     order: torch.Tensor | None
+    row_scales: torch.Tensor | None = None
 
 
 def mark_of(inventory: Inventory, module: str) -> Stored | None:
@@ -35,8 +36,9 @@ class StoredWeight:
 
     def __init__(self, inventory: Inventory, module: str, form: Form, n: int, k: int) -> None:
         self.form, self._n, self._k, self._scheme = form, n, k, form.scheme
-        if self._scheme.is_integer and k % 32:
-            raise CheckpointError(f"{module} has {k} inputs, but integers need a multiple of 32")
+        if self._scheme.in_words and k % 32:
+            kind = "integers need" if self._scheme.is_integer else "FP4 needs"
+            raise CheckpointError(f"{module} has {k} inputs, but {kind} a multiple of 32")
         self._tensors = self._claim(inventory, module)
 
     def read(self, device: torch.device, dtype: torch.dtype) -> Repacked:
@@ -46,11 +48,12 @@ class StoredWeight:
             raise CheckpointError(
                 f"{self._tensors['shape']} says {shape}, not {[self._n, self._k]}"
             )
+        if self._scheme.is_fp4:
+            return self._read_fp4(given)
         scales = given["scales"].T if self._is_transposed else given["scales"]
         if not self._scheme.is_integer:
             scales = scales.float().reciprocal() if self.form.divides else scales.float()
-        if not scales.isfinite().all():
-            raise CheckpointError(f"{self._tensors['scales']} has a scale that is not finite")
+        require_finite(scales, self._tensors["scales"])
         zeros, order = self._zeros(given), self._order(given)
         if not self._scheme.is_integer:
             return Repacked(_own(given["values"]), _own(self._spread(scales)), None, None)
@@ -76,7 +79,14 @@ class StoredWeight:
         def has(name: str) -> bool:
             return inventory.peek(f"{module}.{name}") is not None
 
-        if self._is_transposed:
+        if scheme.is_fp4:
+            claim("values", "weight" + "_packed" * has("weight_packed"), ["U8"], (n, k // 2))
+            octets = ["F8_E4M3"] if scheme.has_row_scales else ["U8", "F8_E8M0"]
+            claim("scales", "weight_scale", octets, (n, groups))
+            if scheme.has_row_scales:
+                name = "weight_global_scale" if self.form.divides else "weight_scale_2"
+                claim("tensor's scale", name, FLOATS, (), (1,))
+        elif self._is_transposed:
             claim(
                 "values", "qweight", _WORDS, (k, words_of_n) if kind == "awq" else (words_of_k, n)
             )
@@ -105,6 +115,15 @@ class StoredWeight:
         if scheme.is_integer and (scheme.act_order or has(name)):
             claim("groups", name, _INDICES, (k,))
         return tensors
+
+    def _read_fp4(self, given: Mapping[str, torch.Tensor]) -> Repacked:
+        scales, whole = _own(given["scales"].view(torch.uint8)), given.get("tensor's scale")
+        require_finite(layout.fp4_scales(self._scheme, scales), self._tensors["scales"])
+        if whole is not None:
+            whole = whole.float().reciprocal() if self.form.divides else whole.float()
+            require_finite(whole, self._tensors["tensor's scale"])
+            whole = _own(whole.reshape(1, 1).expand(self._n, 1))
+        return Repacked(self._repack(given["values"], None), scales, None, None, whole)
 
     def _spread(self, factors: torch.Tensor) -> torch.Tensor:
         """Kernels take a whole tensor's scale or zero once for each row."""
@@ -172,8 +191,18 @@ class StoredWeight:
         octets = _own(words).view(torch.uint8)
         if self._scheme.bits == 8:
             return octets
-        nibbles = torch.stack((octets & 15, octets >> 4), dim=-1).view(*words.shape, 8)
+        nibbles = split_nibbles(octets).view(*words.shape, -1)
         return (nibbles[..., _AWQ_PLACES] if self.form.layout == "awq" else nibbles).flatten(-2)
+
+
+def split_nibbles(octets: torch.Tensor) -> torch.Tensor:
+    """The low one comes first."""
+    return torch.stack((octets & 15, octets >> 4), dim=-1).flatten(-2)
+
+
+def require_finite(scales: torch.Tensor, stored: Stored) -> None:
+    if not scales.isfinite().all():
+        raise CheckpointError(f"{stored} has a scale that is not finite")
 
 
 def _own(tensor: torch.Tensor) -> torch.Tensor:

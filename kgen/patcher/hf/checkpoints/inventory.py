@@ -10,11 +10,13 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from .errors import CheckpointError
 from .files import Stored
-from .quant_config import MARKS
+from .quant_config import MARKS, stack_of
 
 FLOATS = ("F16", "BF16", "F32")
 # Kernels scale their inputs as they go, and the cache stays in 16 bits.
-_IDLE = re.compile(r"\.(input|output|activation|act|q|k|v|kv|prob)_(scale|zero_point)(_ub)?$")
+_IDLE = re.compile(
+    r"[._](input|input_global|output|activation|act|q|k|v|kv|prob)_(scale|zero_point)(_ub)?$"
+)
 
 
 class Inventory:
@@ -27,7 +29,9 @@ class Inventory:
             name = rename_source_key(stored.name, steps, [])[0]
             # A checkpoint of the base model may fill one with a head, and the other way round.
             others = (name, prefix + name, name.removeprefix(prefix), stored.name)
-            name = next((each for each in others if _owner(each) in modules), name)
+            name = next(
+                (each for each in others if stack_of(each.rpartition(".")[0]) in modules), name
+            )
             first = self._left.setdefault(name, stored)
             if first is not stored and not torch.equal(
                 first.read().double(), stored.read().double()
@@ -66,7 +70,7 @@ class Inventory:
         for name, stored in self._left.items():
             like = self._wanted.get(name)
             if like is None:
-                is_quantized = stored.dtype.startswith(("F8", "I8"))
+                is_quantized = stored.dtype.startswith(("F8", "I8", "U8"))
             else:
                 is_quantized = like.is_floating_point() and stored.dtype not in (*FLOATS, "F64")
             if is_quantized and not any(re.search(pattern, name) for pattern in self._ignored):
@@ -75,8 +79,3 @@ class Inventory:
                     "quantized, or it has no scale"
                 )
         return {stored.name: stored.read() for stored in self._left.values()}
-
-
-def _owner(name: str) -> str:
-    """The path of a tensor's module. Experts are stored one by one, but have one module."""
-    return re.sub(r"(?<=\.experts)\.\d+\..*", "", name.rpartition(".")[0])

@@ -6,9 +6,17 @@ from dataclasses import dataclass, field, replace
 
 from ...quantized.scheme import Scheme
 
-MARKS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")  # of a quantized module
+MARKS: tuple[str, ...] = (
+    "qweight",
+    "weight_packed",
+    "weight_scale",
+    "weight_scale_inv",
+)  # of a quantized module
+MARKS += ("down_proj_blocks", "down_proj_scale_inv")  # and of experts that are stored in stacks
+# Linear layers whose weights a kernel needs in 16 bits.
+EXPANDED = (".shared_expert_gate", ".router.proj", ".kv_b_proj")
 ANY, HEAD = re.compile(""), re.compile(r"(.*\.)?lm_head$")
-_ROUTERS = re.compile(r"(.*\.)?(gate|shared_expert_gate)$")  # quantizers skip them unasked
+_ROUTERS = re.compile(r"(.*\.)?(gate|router|shared_expert_gate)$")  # quantizers skip them unasked
 
 Renaming = tuple[str, Sequence[str]]  # a part of a module's name, and its other spellings
 
@@ -17,10 +25,12 @@ Renaming = tuple[str, Sequence[str]]  # a part of a module's name, and its other
 class Form:
     """How one weight is stored."""
 
-    layout: str  # "gptq", "gptq_v2", "awq", "pack-quantized", or "bytes" for FP8 and int8
+    layout: (
+        str  # "gptq", "gptq_v2", "awq", "pack-quantized", "bytes" for FP8 and int8, or "nibbles"
+    )
     scheme: Scheme
     one_scale: bool = False  # for the whole tensor
-    divides: bool = False  # the values are divided by their scales
+    divides: bool = False  # the values are divided by their scales, or in NVFP4 by the tensor's
 
 
 @dataclass(frozen=True)
@@ -56,7 +66,7 @@ class QuantConfig:
             return any(map(pattern.match, names))
 
         if self.quantized is not None:
-            stored = self.quantized & {*names, path.removeprefix("model.")}
+            stored = self.quantized & {*names, path.removeprefix("model."), stack_of(path)}
         elif any(map(matches, [*self.left_out, _ROUTERS])) or not all(map(matches, self.required)):
             return None
         else:
@@ -69,3 +79,8 @@ class QuantConfig:
         for part, others in self.renamings:
             names |= {re.sub(part, other, name) for name in names for other in others}
         return names
+
+
+def stack_of(path: str) -> str:
+    """The module that has a projection. Experts are stored one by one, but have one module."""
+    return re.sub(r"(?<=\.experts)\.\d+\..*", "", path)

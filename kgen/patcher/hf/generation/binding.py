@@ -60,12 +60,12 @@ class BoundModel:
         if name := guard.replaced_method(model, "_prefill", "_has_unfinished_sequences"):
             return f"its {name} was replaced"
         decoder, backbone = self.decoder, view.get_submodule(self.decoder.backbone)
-        like, layers = backbone.norm.weight, list(backbone.layers)
+        like, layers = getattr(backbone, decoder.final_norm).weight, list(backbone.layers)
         if isinstance(dtype := mixed_precision.computing_dtype(model, like), str):
             return dtype
         if not len(layers) == backbone.config.num_hidden_layers == len(decoder.layers):
             return "layers were added or removed"
-        if backbone.embed_tokens.max_norm is not None:
+        if getattr(backbone, decoder.embedding).max_norm is not None:
             return "its embedding changes its own weights"
         if any(map(_drops_cache, layers)):
             return "gradient checkpointing drops its cache in training mode"
@@ -79,8 +79,10 @@ class BoundModel:
         for index, (part, layer) in enumerate(zip(decoder.layers, layers, strict=True)):
             if (module := part.mixer_of(layer)).layer_idx != index:
                 return "its layers were reordered"
-            mixers.append((part.mixer, module, part.mixer.settings(module)))
-            by_kind[part.mixer.kind].append(mixers[-1])
+            by_kind[part.mixer.kind].append(
+                own := (part.mixer, module, part.mixer.settings(module))
+            )
+            mixers += [own] * part.has_state
         for kind, alike in by_kind.items():
             if reason := adapter(kind, "loop").fallback_reason(alike):
                 return str(reason)

@@ -45,7 +45,7 @@ def fallback_reason(model: Snapshot, cache: Any, rows: int) -> str | None:
     """Why the step cannot go on from what it holds."""
     if model.dtype != model.like.dtype:
         return OTHER_DTYPE
-    if len(cache.layers) != len(model.mixers):
+    if not model.mixers[-1][1].layer_idx < len(cache.layers) <= len(model.decoder.layers):
         return "its cache does not have a layer for each of the model's"
     length = int(cache.get_seq_length())
     for (own, layer), (mixer, _, settings) in zip(_layers(model, cache), model.mixers, strict=True):
@@ -111,5 +111,5 @@ def rolled_back_on_failure(model: Snapshot, cache: Any) -> Iterator[None]:
 
 def _layers(model: Snapshot, cache: Any) -> list[tuple[Any, Any]]:
     """Each after its mixer's adapter. A cache that was made without a config starts with none."""
-    adapters = (adapter(mixer.kind, "cache") for mixer, *_ in model.mixers)
-    return list(zip(adapters, cache.layers, strict=False))
+    places = ((adapter(mixer.kind, "cache"), module.layer_idx) for mixer, module, _ in model.mixers)
+    return [(own, cache.layers[index]) for own, index in places if index < len(cache.layers)]

@@ -26,6 +26,7 @@ _KNOWN_KEYWORDS = {
     *("inputs_embeds", "token_type_ids", "mm_token_type_ids", "mm_encoder_outputs"),
     *("pixel_values", "image_sizes", "image_grid_thw"),
     *("pixel_values_videos", "video_grid_thw", "second_per_grid_ts"),
+    *("image_position_ids", "video_position_ids", "input_features", "input_features_mask"),
 }
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ... import probes
+from ... import probes, rope
 from ...engine import Snapshot
 from ...probes import HIDDEN, small
 from ..context import adapter
@@ -27,8 +27,8 @@ def _probe(model: Snapshot) -> None:
     scales = torch.logspace(-4, 1, _TOKENS, dtype=torch.float64)[:, None]
     outputs = [probes.random(1, _TOKENS, HIDDEN) * scales for _ in backbone.layers]
 
-    def record(index: int, hidden_states: torch.Tensor, **given: Any) -> torch.Tensor:
-        calls.append((index, hidden_states, given))
+    def record(index: int, hidden_states: torch.Tensor, *others: Any, **given: Any) -> Any:
+        calls.append((index, hidden_states, given, others))
         return outputs[index].clone()
 
     for index, layer in enumerate(backbone.layers):
@@ -37,16 +37,19 @@ def _probe(model: Snapshot) -> None:
     positions = ids + _FIRST_POSITION
     logits = twin(ids, position_ids=positions, use_cache=False, return_dict=True).logits
 
-    if [index for index, _, _ in calls] != list(range(len(outputs))):
+    if [index for index, *_ in calls] != list(range(len(outputs))):
         raise probes.MismatchError("the order of its layers differs")
-    inputs = [backbone.embed_tokens(ids) * scaling.embedding, *outputs[:-1]]
+    inputs = [getattr(backbone, decoder.embedding)(ids) * scaling.embedding, *outputs[:-1]]
     positions = positions.expand(axes, 1, -1) if (axes := decoder.position_axes) > 1 else positions
-    for (index, x, given), (mixer, module, _) in zip(calls, model.mixers, strict=True):
+    for (index, x, given, _), layer in zip(calls, decoder.layers, strict=True):
         probes.require_close("a layer's input" if index else "its embedding", x, inputs[index])
-        own, rotary = small(module, config=backbone.config), backbone.rotary_emb
-        adapter(mixer.kind, "probe").probe_call(mixer, own, given, partial(rotary, x, positions))
+        own = small(layer.mixer_of(model.backbone.layers[index]), config=backbone.config)
+        rotary = model.rotary and partial(getattr(backbone, rope.name_in(backbone)), x, positions)
+        adapter(layer.mixer.kind, "probe").probe_call(layer.mixer, own, given, rotary)
+    decoder.probe_inputs(backbone, ids, [call[3] for call in calls])
     x = outputs[-1] * torch.rsqrt(outputs[-1].square().mean(-1, keepdim=True) + decoder.norm.eps)
-    expected = twin.lm_head(x * (backbone.norm.weight + decoder.norm.weight_offset))
+    weight = getattr(backbone, decoder.final_norm).weight + decoder.norm.weight_offset
+    expected = twin.lm_head(x * weight)
     probes.require_close("its logits", logits, scaling.apply(expected))
 
 
@@ -63,14 +66,13 @@ def _small(model: Snapshot) -> Any:
                 each.sliding_window = _WINDOW
         return small(module, config=config, **given)
 
-    own, weight = model.backbone, probes.random(_TOKENS, HIDDEN)
-    inner = configured(
-        own,
-        embed_tokens=small(own.embed_tokens, weight=weight, padding_idx=None),
-        rotary_emb=configured(own.rotary_emb),
-        layers=torch.nn.ModuleList(map(small, own.layers)),
-        norm=small(own.norm, weight=probes.random(HIDDEN)),
-    )
+    own, decoder, weight = model.backbone, model.decoder, probes.random(_TOKENS, HIDDEN)
+    children = decoder.stand_ins(own) | {
+        rope.name_in(own): model.rotary and configured(model.rotary)
+    }
+    children[decoder.embedding] = small(model.embedding, weight=weight, padding_idx=None)
+    children[decoder.final_norm] = small(getattr(own, decoder.final_norm), weight=weight[0] + 1)
+    inner = configured(own, layers=torch.nn.ModuleList(map(small, own.layers)), **children)
     if not model.decoder.is_text_only:
         inner = configured(model.module.model, language_model=inner)
     head = probes.Linear(HIDDEN, _TOKENS, bias=False)

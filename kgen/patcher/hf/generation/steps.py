@@ -45,6 +45,12 @@ class Steps:
         """Under this release's name for it."""
         return next({name: self.keywords[name]} for name in CACHE_NAMES if name in self.keywords)
 
+    @property
+    def given(self) -> set[str]:
+        """For text alone, a multimodal model gets an empty table of its encoders' outputs."""
+        found = self.keywords.items()
+        return {n for n, v in found if v is not None and not (isinstance(v, dict) and not v)}
+
     def first(self, input_ids: torch.Tensor, config: Any) -> Any:
         if config.prefill_chunk_size is not None or not self._is_plain(input_ids):
             return self._forward(partial(self.model._prefill, input_ids, config, self.keywords))
@@ -137,12 +143,11 @@ class Steps:
 
     def _is_plain(self, input_ids: torch.Tensor) -> bool:
         """Whether the prompt is all that there is: tokens, without padding or a past."""
-        given = {name for name, value in self.keywords.items() if value is not None}
         mask, positions = self.keywords.get("attention_mask"), self.keywords["position_ids"]
         model, (rows, tokens) = self.snapshot, input_ids.shape
         return (
-            given <= PLAIN_KEYWORDS
-            and model.decoder.is_text_only
+            self.given <= PLAIN_KEYWORDS
+            and (model.decoder.is_text_only or model.decoder.position_axes == 1)
             and self._cache.get_seq_length() == 0
             and positions.shape[1:] == (tokens,) != (0,)
             and all(mixer.can_prefill(settings, tokens) for mixer, _, settings in model.mixers)

@@ -10,7 +10,7 @@ from torch.nn.modules import module as every_module
 from ...errors import UnsupportedError
 from ...tracing import untraced
 
-_NOT_PART_OF_A_CALL = ("__init__", "extra_repr", "reset_parameters")
+_NOT_PART_OF_A_CALL = ("__init__", "extra_repr", "reset_parameters", "init_")
 # Of the hundreds that a whole model of transformers has, those that our loop stands for.
 _MODEL_METHODS = (
     "forward",
@@ -25,7 +25,7 @@ def methods_of(kind: type) -> tuple[tuple[str, Any], ...]:
         return tuple((name, getattr(kind, name)) for name in _MODEL_METHODS if hasattr(kind, name))
     owners = kind.__mro__[: kind.__mro__.index(nn.Module)]
     names = {n for owner in owners for n, value in vars(owner).items() if inspect.isfunction(value)}
-    called = sorted((names | {"forward"}).difference(_NOT_PART_OF_A_CALL))
+    called = sorted(n for n in names | {"forward"} if not n.startswith(_NOT_PART_OF_A_CALL))
     return tuple((name, getattr(kind, name)) for name in called)
 
 
@@ -44,8 +44,8 @@ def _is_stock(method: Any, owner: type, name: str) -> bool:
         return False
     if method is every_module._forward_unimplemented:  # a module that only holds weights
         return True
-    if name == "_apply_gate":  # a decorator gives this to transformers' experts
-        return is_named(method, ("_default_apply_gate",))
+    if name == "_apply_gate" and is_named(method, ("_default_apply_gate",)):  # from a decorator
+        return True
     if method.__code__.co_qualname == f"{owner.__qualname__}.{name}":
         return bool(method.__globals__["__name__"] == owner.__module__)
     decorator, package = (

@@ -23,7 +23,7 @@ def swap_all(walk: Walk) -> None:
         if isinstance(part, Attention) and len(part.qkv) > 1:
             walk.swap(module, partial(SharedInput, names=part.qkv, input_name="hidden_states"))
         elif isinstance(part, GatedMlp) and len(part.gate_up) > 1:
-            activation = walk.context.part_of(getattr(module, part.activation, None))
+            activation = walk.context.part_of(getattr(module, part.activation or "", None))
             shared = partial(SharedInput, names=part.gate_up, input_name="x")
             walk.swap(module, SiluMlp if getattr(activation, "name", None) == "silu" else shared)
 
@@ -36,10 +36,11 @@ class SiluMlp(Stack):
         mlp = binder.part(GatedMlp)
         mlp.bind_gating(binder, early_loads=False)
         super().__init__(module, context, binder.binding, mlp.gating)
+        self._down = mlp.down
 
     def attempt(self, patch: Patch, module: Any, /, x: Any) -> Any:
         gated = self.product(patch, module, x)
-        return gated if isinstance(gated, Declined) else module.down_proj(gated)
+        return gated if isinstance(gated, Declined) else getattr(module, self._down)(gated)
 
 
 class _Scope(threading.local):

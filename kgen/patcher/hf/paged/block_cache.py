@@ -18,7 +18,7 @@ def fallback_reason(model: Snapshot, paged: PagedDecoder, settings: Any) -> str 
     if model.dtype != model.like.dtype or model.group is not None:
         return "continuous batching takes no kernels under autocast or on shards"
     paging, *others = {m.paging(own[2]) for m, own in zip(paged.mixers, model.mixers, strict=True)}
-    if others or paging.window:
+    if others or paging.window or any(mixer.kind != "attention" for mixer, *_ in model.mixers):
         return "continuous batching takes kernels only where all layers have full attention"
     size = getattr(settings, "page_size", None) or settings.block_size
     return f"its blocks are no multiple of {paging.size} tokens" if size % paging.size else None

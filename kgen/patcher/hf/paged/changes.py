@@ -62,7 +62,7 @@ class Changes:
 
 def graph_key(model: Snapshot) -> object:
     """All that the paged steps' graphs rely on. They have captured the rotary embedding too."""
-    rotary = model.backbone.rotary_emb
+    rotary = model.rotary or torch.nn.Module()
     numbers = [value for value in vars(rotary).values() if isinstance(value, int | float | list)]
     buffers = [(each.data_ptr(), each.dtype) for each in rotary.buffers()]
     return store.key(model, 0, ()), repr(numbers), buffers

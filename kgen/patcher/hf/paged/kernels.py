@@ -17,8 +17,7 @@ class PagedKernels:
 
     def snapshot(self, model: Snapshot) -> tuple[Snapshot, PagedDecoder] | str:
         """Or why pages cannot serve this model."""
-        rotary = model.backbone.rotary_emb
-        if rope.has_state(rotary) or not guard.class_name(rotary):
+        if (rotary := model.rotary) and (rope.has_state(rotary) or not guard.class_name(rotary)):
             return "no graph can hold its rotary embedding"
         if (found := self._paged) is None or found[0].source is not model.decoder:
             try:

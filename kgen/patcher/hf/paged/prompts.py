@@ -16,7 +16,7 @@ def unpadded(steps: Steps, input_ids: torch.Tensor, config: Any) -> list[Any] | 
     """None if a contiguous cache serves it better, or if it is more than left-padded text."""
     model, keywords, (rows, length) = steps.snapshot, steps.keywords, input_ids.shape
     cache, is_cast = next(iter(steps.cache.values())), model.dtype != model.like.dtype
-    given = {name for name, value in keywords.items() if not _is_absent(value)}
+    given = steps.given
     if (
         not (rows > 1 or is_cast)
         or config.return_dict_in_generate
@@ -35,13 +35,8 @@ def unpadded(steps: Steps, input_ids: torch.Tensor, config: Any) -> list[Any] | 
     if is_text.shape != ids.shape or positions.shape[-1] != length or length == 0:
         return None
     counted = np.arange(length) - (length - is_text.sum(1, keepdims=True))
-    is_known = (ids >= 0) & (ids < len(model.backbone.embed_tokens.weight))
+    is_known = (ids >= 0) & (ids < len(model.embedding.weight))
     is_usual = np.where(is_text, (positions == counted) & is_known, counted < 0).all()
     if not (is_usual and is_text[:, -1].all()):
         return None
     return [row[own] for row, own in zip(ids, is_text, strict=True)]
-
-
-def _is_absent(value: Any) -> bool:
-    """For text alone, a multimodal model gets an empty table of its encoders' outputs."""
-    return value is None or (isinstance(value, dict) and not value)

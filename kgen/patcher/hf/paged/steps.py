@@ -59,7 +59,7 @@ class PagedSteps:
             self._storages = [weight.untyped_storage() for weight in model.weights]
             self._changes = Changes(steps.model, model, self._bound)
         if model.dtype != model.like.dtype:
-            embedding = model.backbone.embed_tokens.weight
+            embedding = model.embedding.weight
             weights = self._bound.binding.tensors(model.module)[0]
             weights.pop(next(index for index, each in enumerate(weights) if each is embedding))
             self._cast = Cast(model, weights)
@@ -177,7 +177,8 @@ class PagedSteps:
         memory: Any = self._memory
         device, cache = self._model.like.device, next(iter(self._steps.cache.values()))
         lengths = to_device(self._scheduler.lengths, device).long()
-        layers = zip(self._paged.mixers, memory.pagings, memory.states, cache.layers, strict=True)
+        held = [cache.layers[module.layer_idx] for _, module, _ in self._model.mixers]
+        layers = zip(self._paged.mixers, memory.pagings, memory.states, held, strict=True)
         for mixer, paging, pages, layer in layers:
             table = to_device(self._scheduler.tables[paging].entries, device).long()
             state, pages.tensors = mixer.unpaged(pages, table, lengths, length), ()

@@ -46,7 +46,7 @@ class Gating(TrainingSwap):
         mlp = binder.part(GatedMlp)
         mlp.bind_gating(binder)
         self._gating, self.parts = mlp.gating, [path for path in binder.binding.claims if path]
-        (self._request,) = with_backward(binder.binding.kernels).values()
+        (self._request,), self._down = with_backward(binder.binding.kernels).values(), mlp.down
         self.watch_over(module, context, binder.binding)
         self.kernel_name = name_of(self._kernels, self._request, mlp.gating.linear.dtype)
 
@@ -60,7 +60,7 @@ class Gating(TrainingSwap):
             return Declined("its input has the wrong shape")
         kernel = self._kernels.get(self._request, dtype=dtype)
         gated = self._gating(partial(self.launch, patch, kernel), module, x)
-        return gated if isinstance(gated, Declined) else module.down_proj(gated)
+        return gated if isinstance(gated, Declined) else getattr(module, self._down)(gated)
 
 
 class Rope(TrainingSwap):
@@ -78,7 +78,7 @@ class Rope(TrainingSwap):
         (self._request,) = with_backward(binder.binding.kernels).values()
         self.watch_over(module, context, binder.binding)
         dtypes = (each.dtype for each in module.parameters() if each.is_floating_point())
-        dtype = next(dtypes, None) or module.o_proj.dtype  # packed layers may have no parameter
+        dtype = next(dtypes, None) or getattr(module, self._mixer.out).dtype  # of packed layers
         self.kernel_name = name_of(self._kernels, self._request, dtype)
 
     def attempt(self, patch: Patch, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -106,4 +106,4 @@ class Rope(TrainingSwap):
         mixed, weights = forward.mix(
             mixer, partial(self.launch, patch, kernel), module, heads, call
         )
-        return forward.output(module, mixed), weights
+        return forward.output(mixer, module, mixed), weights

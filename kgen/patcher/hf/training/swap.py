@@ -16,6 +16,9 @@ from ..swap import Declined, Swap
 
 _WITHOUT_BACKWARD = {
     "moe": "experts",
+    "router": "experts",
+    "mamba2": "the kernels of Mamba-2",
+    "short_conv": "the kernels of a short convolution",
     "quantized_gemm": "quantized weights",
     "gated_delta_net": "the kernels of a delta net",
 }

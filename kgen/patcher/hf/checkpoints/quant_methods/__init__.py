@@ -7,7 +7,7 @@ from typing import Any
 from ..keys import Keys
 from ..quant_config import QuantConfig, Renaming
 from ..repository import QUANTIZATION_KEYS
-from . import auto_round, compressed_tensors, fp8, gptq, modelopt
+from . import auto_round, compressed_tensors, fp8, gptq, modelopt, mxfp4
 
 _READERS: dict[str, Callable[[Keys], QuantConfig]] = {
     "fp8": fp8.read,
@@ -17,6 +17,7 @@ _READERS: dict[str, Callable[[Keys], QuantConfig]] = {
     "awq": gptq.read_awq,
     "auto-round": auto_round.read,
     "modelopt": modelopt.read,
+    "mxfp4": mxfp4.read,
 }
 # A maker names modules as the checkpoint does, or as the transformers that it ran on.
 _MULTIMODAL: list[Renaming] = [
@@ -30,6 +31,10 @@ _MIXTRAL: list[Renaming] = [
     (r"\.(down_proj|w2)$", [".down_proj", ".w2"]),
     (r"\.(up_proj|w3)$", [".up_proj", ".w3"]),
 ]
+_BY_MODEL: dict[str, list[Renaming]] = {
+    **dict.fromkeys(("mixtral", "minimax_m2", "lfm2_moe"), _MIXTRAL),
+    "nemotron_h": [(r"^model\.", ["backbone."])],
+}
 
 Beside = Callable[[str], dict[str, Any] | None]  # reads a JSON file next to config.json
 
@@ -41,8 +46,8 @@ def of_config(config: Mapping[str, Any], beside: Beside = lambda name: None) -> 
     if (keys := _completed(next(stated, None), beside)) is None:
         return None
     renamings = _MULTIMODAL if config.keys() & {"vision_config", "text_config"} else []
-    is_mixtral = any(table.get("model_type") == "mixtral" for table in tables)
-    return replace(_read(keys), renamings=renamings + _MIXTRAL * is_mixtral)
+    own = (each for table in tables for each in _BY_MODEL.get(str(table.get("model_type")), []))
+    return replace(_read(keys), renamings=[*renamings, *own])
 
 
 def _completed(keys: Keys | None, beside: Beside) -> Keys | None:

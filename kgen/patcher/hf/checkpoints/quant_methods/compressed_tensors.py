@@ -2,12 +2,13 @@
 
 import re
 
-from ....quantized.scheme import Scheme
+from ....quantized.scheme import FP4_GROUPS, Scheme
 from ..keys import Keys
 from ..quant_config import Form, QuantConfig
 from . import common
 
 _COMPRESSIONS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized")
+_FP4 = {f"{name}-pack-quantized": name for name in FP4_GROUPS}
 _CLASSES = {"Linear": "", "Embedding": r".*embed_tokens$"}
 _SCALES = [
     prefix + name for prefix in ("", "torch.") for name in ("float16", "bfloat16", "float32")
@@ -24,8 +25,11 @@ def read(keys: Keys) -> QuantConfig:
     groups, targets = keys.table("config_groups"), dict[str, Form]()
     for group in map(groups.table, groups.values):
         if "weights" in group.values:
-            layout = (group if "format" in group.values else keys).choice("format", _COMPRESSIONS)
-            targets |= dict.fromkeys(group.texts("targets"), _form(group, layout))
+            layout = (group if "format" in group.values else keys).choice(
+                "format", (*_COMPRESSIONS, *_FP4)
+            )
+            form = _fp4_form(group, _FP4[layout]) if layout in _FP4 else _form(group, layout)
+            targets |= dict.fromkeys(group.texts("targets"), form)
         group.require_all_read(["targets", "format", "input_activations", "output_activations"])
 
     def pattern(key: str, target: str) -> re.Pattern[str]:
@@ -40,6 +44,23 @@ def read(keys: Keys) -> QuantConfig:
     left_out = [pattern("ignore", target) for target in keys.texts("ignore")]
     keys.require_all_read(_IDLE.split())
     return QuantConfig(rules, left_out, named=named)
+
+
+def _fp4_form(group: Keys, kind: str) -> Form:
+    """The activations stay in 16 bits, whatever the checkpoint was made for."""
+    weights, size, is_nvfp4 = group.table("weights"), FP4_GROUPS[kind], kind == "nvfp4"
+    fixed = {
+        "type": "float",
+        "num_bits": 4,
+        "group_size": size,
+        "symmetric": True,
+        "dynamic": False,
+    }
+    for name, value in (fixed | {"strategy": "tensor_group" if is_nvfp4 else "group"}).items():
+        weights.choice(name, [value], value)
+    weights.choice("actorder", [False, "weight", "static"], False)
+    weights.require_all_read(["observer", "observer_kwargs", "zp_dtype", "scale_dtype"])
+    return Form("nibbles", Scheme(kind, size), divides=is_nvfp4)
 
 
 def _form(group: Keys, compression: str) -> Form:

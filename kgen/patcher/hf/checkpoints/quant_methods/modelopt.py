@@ -3,7 +3,7 @@
 import fnmatch
 import re
 
-from ....quantized.scheme import Scheme
+from ....quantized.scheme import FP4_GROUPS, Scheme
 from ..keys import Keys
 from ..quant_config import ANY, Form, QuantConfig
 from . import common
@@ -12,6 +12,9 @@ _FORMS = {
     "fp8": Form("bytes", Scheme("fp8", 0, fp8_activations=True), one_scale=True),
     "fp8_per_channel_per_token": Form("bytes", Scheme("fp8", 0, fp8_activations=True)),
     "w8a16": Form("bytes", Scheme("int8", 0)),
+    **dict.fromkeys(
+        ("nvfp4", "w4a16_nvfp4"), Form("nibbles", Scheme("nvfp4", FP4_GROUPS["nvfp4"]))
+    ),
 }
 _BLOCKS, _MIXED = "fp8_pb_wo", "mixed_precision"
 # config_groups restates quant_algo, and the cache stays in 16 bits.
@@ -38,6 +41,8 @@ def read(keys: Keys) -> QuantConfig:
 
 def _form(keys: Keys) -> Form:
     algorithm = keys.choice("quant_algo", [*_FORMS, _BLOCKS])
+    if algorithm.endswith("nvfp4"):
+        keys.choice("group_size", [FP4_GROUPS["nvfp4"]], FP4_GROUPS["nvfp4"])
     if algorithm != _BLOCKS:
         keys.get("group_size")  # early versions write it for every algorithm
         return _FORMS[algorithm]

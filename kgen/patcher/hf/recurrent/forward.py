@@ -1,11 +1,12 @@
-"""What transformers' delta net does between its projections, with its cache and its mask."""
+"""What transformers' recurrent mixers do between their projections, with cache and mask."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from ...kernels import Launch
-from ...mixers.delta_net import GatedDeltaNet
+from ...mixers.recurrent import RecurrentMixer
 from .. import guard
 from . import cache as layers
 
@@ -18,7 +19,7 @@ class Call(NamedTuple):
     layer: Any  # of the cache, if there is one
 
 
-def parse(mixer: GatedDeltaNet, module: Any, x: torch.Tensor, given: dict[str, Any]) -> Call | str:
+def parse(mixer: RecurrentMixer, module: Any, x: torch.Tensor, given: dict[str, Any]) -> Call | str:
     """The arguments that came with the input `x`, or why the kernels cannot take them."""
     mask, cache = given["attention_mask"], next(given[n] for n in guard.CACHE_NAMES if n in given)
     if any(given.get(name) is not None for name in _OF_PACKED_SEQUENCES):
@@ -38,32 +39,36 @@ def parse(mixer: GatedDeltaNet, module: Any, x: torch.Tensor, given: dict[str, A
     return reason or Call(mask, layer)
 
 
-def mix(mixer: GatedDeltaNet, launch: Launch, module: Any, x: Any, call: Call) -> tuple[Any, None]:
+def mix(mixer: RecurrentMixer, launch: Launch, module: Any, x: Any, call: Call) -> tuple[Any, None]:
     """From the projections to the input of `out_proj`."""
     (rows, tokens, _), layer, taps = x.shape, call.layer, mixer.taps
     if call.mask is not None:  # on the projections, which have no bias, and not on their input
         x = x.mul_(call.mask[..., None])
     # To the kernel, a past is as many tokens as the convolution has taps.
     past = 0 if layer is None or layers.is_empty(layer) else taps
-    if past:
-        inputs, state = layer.conv_states[0].mT.contiguous(), layer.recurrent_states[0].contiguous()
-    else:
-        inputs = x.new_zeros(rows, taps, mixer.channels)
-        state = x.new_empty(rows, *mixer.state_shape, dtype=torch.float32)
+    inputs = (
+        layer.conv_states[0].mT.contiguous() if past else x.new_zeros(rows, taps, mixer.channels)
+    )
+    states = []
+    if shape := mixer.state_shape:
+        new = partial(x.new_empty, rows, *shape, dtype=torch.float32)
+        states.append(layer.recurrent_states[0].contiguous() if past else new())
     slots = torch.arange(rows, dtype=torch.int32, device=x.device)
-    held = (x.flatten(0, 1), inputs, state[:, None], slots, torch.full_like(slots, past + tokens))
-    if tokens == 1:
+    held: tuple[Any, ...] = (x.flatten(0, 1), inputs, *(each[:, None] for each in states), slots)
+    held += (torch.full_like(slots, past + tokens),)
+    if tokens == 1 and past and call.mask is None:
         y = launch(mixer.kernel, *held, *mixer.weights(module))
     else:
-        places = (slots * tokens, torch.full_like(slots, tokens))
-        y = launch(mixer.kernel, *held, *places, *mixer.weights(module), entry_point="prefill")
+        held += (slots * tokens, torch.full_like(slots, tokens), *mixer.weights(module))
+        options = mixer.prefill_options(module, call.mask)
+        y = launch(mixer.kernel, *held, **options, entry_point="prefill")
     if layer is not None:
-        layers.store(layer, inputs.roll(-(tokens % taps), 1).mT.contiguous(), state)
+        layers.store(layer, inputs.roll(-(tokens % taps), 1).mT.contiguous(), *states)
         if hasattr(layer, "cumulative_length_linear"):
             layer.cumulative_length_linear.add_(tokens)
     return y.view(rows, tokens, -1), None
 
 
-def output(module: Any, mixed: torch.Tensor) -> Any:
+def output(mixer: RecurrentMixer, module: Any, mixed: torch.Tensor) -> Any:
     """The rest of the module's forward, without a kernel."""
     return module.out_proj(mixed)

@@ -1,4 +1,4 @@
-"""Whether the kernels of `generate` would give what transformers' delta nets give."""
+"""Whether the kernels of `generate` would give what transformers' recurrent mixers give."""
 
 import sys
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Moves a delta net's states between a layer of transformers' cache and our own.
+"""Moves a recurrent mixer's states between a layer of transformers' cache and our own.
 
 That layer has the last inputs of the convolution as `[batch, channels, taps]`, the oldest first.
 """
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...mixers.delta_net import GatedDeltaNet
+from ...mixers.recurrent import RecurrentMixer
 from ...state.recurrent import RecurrentState
 from .. import guard
 
@@ -17,7 +17,7 @@ _FLAGS = ("has_previous_state", "is_conv_states_initialized", "is_recurrent_stat
 
 
 def fallback_reason(
-    layer: Any, mixer: GatedDeltaNet, _: Any, like: Any, rows: int, length: int
+    layer: Any, mixer: RecurrentMixer, _: Any, like: Any, rows: int, length: int
 ) -> str | None:
     """Why the kernels cannot go on from this layer, which should have a past if `length` does."""
     if type(layer).__name__ not in LAYERS or layer.number_of_states != 1:
@@ -28,12 +28,14 @@ def fallback_reason(
         return "its cache has the past of only some layers"
     if length == 0:
         return None
-    inputs, state = layer.conv_states[0], layer.recurrent_states[0]
-    shapes = ((rows, mixer.channels, mixer.taps), (rows, *mixer.state_shape))
-    if (inputs.shape, getattr(state, "shape", None)) != shapes:
+    held, forms = [layer.conv_states[0]], [((rows, mixer.channels, mixer.taps), like.dtype)]
+    if mixer.state_shape:
+        held.append(layer.recurrent_states[0])
+        forms.append(((rows, *mixer.state_shape), torch.float32))
+    if [getattr(each, "shape", None) for each in held] != [shape for shape, _ in forms]:
         return "its cache is not in the shape that its layers write"
-    is_mixed = (inputs.dtype, state.dtype) != (like.dtype, torch.float32)
-    return "its cache has another dtype" if is_mixed else guard.tensors(like, inputs, state)
+    is_mixed = [(each.shape, each.dtype) for each in held] != forms
+    return "its cache has another dtype" if is_mixed else guard.tensors(like, *held)
 
 
 def limit(layer: Any) -> int:
@@ -49,7 +51,8 @@ def take(layer: Any, length: int, state: RecurrentState, _: Any) -> None:
     if length:
         for tap, row in enumerate(state.rows(length, state.taps)):
             state.tensors[0][:, row] = layer.conv_states[0][..., tap]
-        state.after(length).copy_(layer.recurrent_states[0])
+        for held in state.after(length):
+            held.copy_(layer.recurrent_states[0])
         layer.conv_states[0] = layer.recurrent_states[0] = None
         for name in _FLAGS:
             getattr(layer, name)[0] = False
@@ -68,12 +71,12 @@ def give_back(
     inputs[..., : max(state.taps - length, 0)] = 0  # the ring may have an earlier call's
     if in_place:
         inputs = ring.flatten()[: inputs.numel()].view(inputs.shape).copy_(inputs)
-    store(layer, inputs, state.after(length) if in_place else state.after(length).clone())
+    store(layer, inputs, *(each if in_place else each.clone() for each in state.after(length)))
     if hasattr(layer, "cumulative_length_linear"):
         layer.cumulative_length_linear.fill_(length)
 
 
-def store(layer: Any, inputs: torch.Tensor, state: torch.Tensor) -> None:
+def store(layer: Any, inputs: torch.Tensor, state: torch.Tensor | None = None) -> None:
     """Into a layer that is empty."""
     layer.conv_states[0], layer.recurrent_states[0] = inputs, state
     layer.conv_kernel_size[0], layer.dtype, layer.device = (
@@ -81,7 +84,7 @@ def store(layer: Any, inputs: torch.Tensor, state: torch.Tensor) -> None:
         inputs.dtype,
         inputs.device,
     )
-    for name in _FLAGS:
+    for name in _FLAGS[: 2 if state is None else 3]:
         getattr(layer, name)[0] = True
 
 

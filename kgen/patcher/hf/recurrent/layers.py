@@ -11,5 +11,6 @@ from ..walk import Walk
 def swap_all(walk: Walk) -> None:
     for layer in () if walk.training else walk.names:
         if isinstance(walk.context.part_of(layer), HybridLayer):
-            gaining = (m for m in layer.modules() if hasattr(m, "scheme") or hasattr(m, "experts"))
+            names = ("scheme", "experts", "has_gate")
+            gaining = (m for m in layer.modules() if any(hasattr(m, name) for name in names))
             walk.taken.update({*layer.modules()} - {*gaining})

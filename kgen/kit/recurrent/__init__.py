@@ -1,0 +1,1 @@
+"""What the families of mixers with a short convolution share."""

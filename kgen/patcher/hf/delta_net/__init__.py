@@ -1,1 +1,0 @@
-"""Fits the gated delta net to transformers' calls and caches."""

@@ -1,0 +1,1 @@
+"""Fits latent attention to transformers' calls and caches."""

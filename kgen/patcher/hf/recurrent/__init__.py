@@ -1,0 +1,1 @@
+"""Fits the recurrent mixers to transformers' calls and caches."""

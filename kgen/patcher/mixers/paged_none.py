@@ -1,0 +1,12 @@
+"""A layer without a mixer has no pages either."""
+
+from typing import Any
+
+from .none import NoMixer
+
+
+class Paged(NoMixer):
+    base = NoMixer
+
+    def __init__(self, mixer: Any) -> None:
+        self.mixer, self.kernels = mixer, dict[str, str]()
