@@ -16,7 +16,7 @@
 # dtype = "bfloat16"
 # layout = "split"
 # early_loads = true
-# checksum = "22c0c6c1734e6447"
+# checksum = "159a0c4dec68b740"
 # ///
 """A gated delta net between its projections, with 32 value heads on 16 key heads.
 
@@ -158,11 +158,6 @@ def _state_offset(slot, length, copies, head):
 
 
 @triton.jit
-def _ring_offset(slot, token, ring):
-    return (slot * ring + token % ring) * CHANNELS
-
-
-@triton.jit
 def _sigmoid(x):
     """A reciprocal square root is one instruction, where a division takes several."""
     root = tl.rsqrt(1 + tl.exp2(x * -LOG2_E))
@@ -188,6 +183,11 @@ def _gated_norm(out, z, weight, AXIS: tl.constexpr):
     out, z = out.to(tl.float32), z.to(tl.float32)
     out *= tl.rsqrt(tl.sum(out * out, axis=AXIS, keep_dims=True) / VALUE_DIM + EPS)
     return out * weight.to(tl.float32) * (z * _sigmoid(z))
+
+
+@triton.jit
+def _ring_offset(slot, token, ring):
+    return (slot * ring + token % ring) * CHANNELS
 
 
 @triton.jit

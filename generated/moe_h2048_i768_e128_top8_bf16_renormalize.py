@@ -18,7 +18,7 @@
 # group_size = 128
 # scale_rows = 1
 # zero_points = false
-# checksum = "dba7523f2b82414b"
+# checksum = "c81f0601c36226f7"
 # ///
 """A mixture of 128 experts, of which each token takes 8.
 
@@ -212,7 +212,7 @@ def sort_kernel(experts_ptr, pairs_ptr, counts_ptr, tokens: tl.int32, PDL: tl.co
 
 
 @triton.jit
-def _swiglu(gate, up):
+def _activated(gate, up):
     return gate * tl.sigmoid(gate) * up
 
 
@@ -299,7 +299,7 @@ def gemv_gate_up_kernel(
         inputs = _load_inputs(x_ptr, vector, HIDDEN)
         gate += _vector_sums(gate_vectors, inputs)
         up += _vector_sums(up_vectors, inputs)
-    inner = _swiglu(tl.sum(gate, axis=1), tl.sum(up, axis=1))
+    inner = _activated(tl.sum(gate, axis=1), tl.sum(up, axis=1))
     tl.store(inner_ptr + pair * INTERMEDIATE + column, inner, column < INTERMEDIATE)
 
 
@@ -423,7 +423,7 @@ def _gate_up_tile(
     row += expert * GATE_UP + index // 8 % 2 * INTERMEDIATE
     sums = _product(x_ptr + pair // TOP_K * x_stride, exists, weights, row, HIDDEN, BLOCK_K)
     gate, up = sums.reshape(HEIGHT, BLOCK_N // 8, 2, 8).permute(0, 1, 3, 2).split()
-    inner = _swiglu(gate, up).reshape(HEIGHT, BLOCK_N)
+    inner = _activated(gate, up).reshape(HEIGHT, BLOCK_N)
     column = first + tl.arange(0, BLOCK_N)[None, :]
     inside = exists[:, None] & (column < INTERMEDIATE)
     tl.store(inner_ptr + pair[:, None] * INTERMEDIATE + column, inner, inside)

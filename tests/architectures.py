@@ -1,5 +1,7 @@
 """The built-in architectures, by the model_type of a model that generates text from text."""
 
+from current_models import CONFIGS
+
 from kgen.patcher.decoder import Decoder
 from kgen.patcher.ffn.experts import Mixture
 from kgen.patcher.hf.context import Context
@@ -12,11 +14,13 @@ PARTS = {
     name + "_text" * (name in _WITH_TEXT_MODELS): list(file.PARTS.values())
     for name, file in features.described(None).items()
 }
-HYBRID = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"]  # they have tests of their own
+# These have tests of their own.
+CURRENT = {name.split()[0].removesuffix("_text") for name in CONFIGS}
+HYBRID = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"]
 CAUSAL = [
     name
     for name, parts in PARTS.items()
-    if name not in HYBRID
+    if name not in (*HYBRID, *CURRENT)
     if any(isinstance(part, Decoder) and part.is_text_only for part in parts)
 ]
 SPARSE = [name for name in CAUSAL if any(isinstance(part, Mixture) for part in PARTS[name])]

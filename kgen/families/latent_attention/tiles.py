@@ -52,6 +52,7 @@ class LatentStage(Stage[Tile]):
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[Tile]:
         usual = self.heuristic(target, bucket)
         yield from (replace(usual, ahead=ahead) for ahead in (0, 1, 3))
+        yield replace(usual, num_warps=8)
         for block_t, (programs, stages) in product((16, 32), ((1, 4), (2, 3), (2, 2))):
             yield replace(usual, block_t=block_t, programs=programs, ahead=0, num_stages=stages)
 
