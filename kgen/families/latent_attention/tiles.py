@@ -13,9 +13,9 @@ from kgen.kit.targets import Target
 
 @dataclass(frozen=True)
 class Tile:
-    block_t: int = fields.power_of_two("Tokens in one step.", 16, 128)
+    block_t: int = fields.power_of_two("Tokens in one step.", 16, 32)
     programs: int = fields.integer("For each multiprocessor, if rows are cut to get them.", 1, 4)
-    ahead: int = fields.integer("Steps by which L2 is filled before the loads; 0 for none.", 0, 4)
+    most_splits: int = fields.integer("That a row is cut into.", 1, 512)
     block_rows: int = fields.power_of_two("Rows that share a program's values' weights.", 1, 16)
     block_splits: int = fields.power_of_two("Splits of each that it mixes at once.", 1, 64)
     num_warps: int = num_warps_field()
@@ -39,22 +39,26 @@ class LatentStage(Stage[Tile]):
         self._parameters = parameters
 
     def heuristic(self, target: Target, bucket: Bucket) -> Tile:
-        """Hopper's products take 64 tokens, and only two such blocks fit in shared memory."""
+        """With four heads for each warp, its queries and its sums stay in registers."""
         p, index = self._parameters, self.buckets.index(bucket)
-        rows, splits = ((1, 16), (4, 8), (16, 2))[index]
+        rows, splits = ((1, 32), (4, 8), (16, 2))[index]
         if p.dtype.itemsize == 4:  # without tensor cores, all operands lie in registers
-            return Tile(16, 1, 0, rows, 16 // rows, 8, 1, target.pdl)
-        tile = Tile(64 if target.tma else 32, 1, 2 * target.pdl, rows, splits, 4, 2, target.pdl)
-        while self.why_invalid(tile, target) and tile.block_t > 16:
-            tile = replace(tile, block_t=tile.block_t // 2)
-        return replace(tile, num_stages=1) if self.why_invalid(tile, target) else tile
+            return Tile(16, 1, 64, rows, 16 // rows, 8, 1, target.pdl)
+        tile = Tile(32 - p.page_size % 32, 1, 64, rows, splits, p.block_heads // 4, 4, target.pdl)
+        while self.why_invalid(tile, target) and tile.num_stages > 1:
+            tile = replace(tile, num_stages=tile.num_stages - 1)
+        return tile
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[Tile]:
         usual = self.heuristic(target, bucket)
-        yield from (replace(usual, ahead=ahead) for ahead in (0, 1, 3))
-        yield replace(usual, num_warps=8)
-        for block_t, (programs, stages) in product((16, 32), ((1, 4), (2, 3), (2, 2))):
-            yield replace(usual, block_t=block_t, programs=programs, ahead=0, num_stages=stages)
+        if bucket == self.buckets[0]:
+            for most, at_once in product((16, 32, 64, 128), (16, 32, 64)):
+                if most // 2 <= at_once <= most:
+                    yield replace(usual, most_splits=most, block_splits=at_once)
+        for programs, stages, warps in product((1, 2), (3, 4, 5), {4, usual.num_warps}):
+            if programs == 1 or stages == 3:
+                yield replace(usual, programs=programs, num_stages=stages, num_warps=warps)
+        yield replace(usual, block_t=16, programs=2, num_stages=3, num_warps=4)
 
     def why_invalid(self, tile: Tile, target: Target) -> str | None:
         p = self._parameters
@@ -62,10 +66,8 @@ class LatentStage(Stage[Tile]):
             return "block_t must divide page_size"
         if not 16 <= tile.block_rows * tile.block_splits <= 64:
             return "block_rows * block_splits must be from 16 to 64"
-        if tile.ahead and not target.pdl:
-            return "ahead needs sm_90 or later"
         # Without a pipeline, the queries pass through before the first block does.
-        rows = tile.block_t * tile.num_stages + p.block_heads * (tile.num_stages > 1)
+        rows = tile.block_t * max(tile.num_stages - 1, 1) + p.block_heads * (tile.num_stages > 1)
         if (needed := rows * (p.kv_rank + p.rope_dim) * p.dtype.itemsize) > target.shared_memory:
             return f"it needs {needed:,} B of shared memory, of {target.shared_memory:,}"
         return super().why_invalid(tile, target)

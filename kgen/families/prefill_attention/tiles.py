@@ -36,7 +36,8 @@ class PrefillStage(Stage[Tile]):
             wide = Tile(128, min(p.page_size, 64), 8, 3)
             tile = wide if p.padded_dim > 128 else replace(tile, num_stages=5)
         if p.padded_dim > p.value_block:
-            tile = Tile(64 if target.tma else 16, min(p.page_size, 32 if target.tma else 16), 4, 3)
+            tile = Tile(16, 16, 4, 3)
+            tile = Tile(128, min(p.page_size, 32), 8, 3) if target.tma else tile
         if p.dtype.itemsize == 4:  # without tensor cores, the operands lie in registers
             tile = Tile(32 if p.padded_dim <= 64 else 16, 16, 4, 1)
         while self.why_invalid(tile, target) and tile.num_stages > 1:

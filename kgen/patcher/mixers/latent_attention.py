@@ -106,7 +106,7 @@ class LatentAttention(Attention):
         if self.interleaves:  # the results are in halves
             turning = tuple(each.unflatten(-1, (-1, 2)).mT.flatten(-2) for each in turning)
         q_rope, keys = launch(self._rope, *turning, *tables[:2])
-        q = torch.cat([q, q_rope], -1)
+        q = _joined(q, q_rope)
         q = q * tables[2][..., None, None].to(q.dtype) if tables[2:] else q
         return q, launch(self.latent_norm, latents, self.weights(module)[0])[..., None, :], keys
 
@@ -114,7 +114,7 @@ class LatentAttention(Attention):
         """From one head of each to all heads' keys and values."""
         both = self.up(launch, module, latents[..., 0, :]).unflatten(-1, (self.counts[0], -1))
         k, v = both.split([self.nope_dim, self.value_dim], -1)
-        return torch.cat([k, keys.expand(*k.shape[:-1], -1)], -1), v
+        return _joined(k, keys.expand(*k.shape[:-1], -1)), v
 
     def up(self, launch: Launch, module: Any, latents: torch.Tensor) -> Any:
         return self._kv_up(launch, module, latents)
@@ -127,3 +127,13 @@ class LatentAttention(Attention):
 
     def weights(self, module: Any) -> list[torch.Tensor]:
         return [tensor(module._modules[name], "weight") for name in ("kv_a_layernorm", "kv_b_proj")]
+
+
+def _joined(*parts: torch.Tensor) -> torch.Tensor:
+    """Along the last axis. torch moves one element for each thread, so those are made wider."""
+    sizes = (
+        n for each in parts for n in (each.shape[-1], each.storage_offset(), *each.stride()[:-1])
+    )
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or any(n % 8 for n in sizes):
+        return torch.cat(parts, -1)
+    return torch.cat([each.view(torch.complex128) for each in parts], -1).view(parts[0].dtype)
