@@ -39,12 +39,15 @@ class LatentStage(Stage[Tile]):
         self._parameters = parameters
 
     def heuristic(self, target: Target, bucket: Bucket) -> Tile:
-        """With four heads for each warp, its queries and its sums stay in registers."""
+        """Eight warps would hold more heads in registers, but are much slower than four."""
         p, index = self._parameters, self.buckets.index(bucket)
         rows, splits = ((1, 32), (4, 8), (16, 2))[index]
         if p.dtype.itemsize == 4:  # without tensor cores, all operands lie in registers
             return Tile(16, 1, 64, rows, 16 // rows, 8, 1, target.pdl)
-        tile = Tile(32 - p.page_size % 32, 1, 64, rows, splits, p.block_heads // 4, 4, target.pdl)
+        warps = max(p.block_heads // 8, 4)
+        tile = Tile(32 - p.page_size % 32, 1, 64, rows, splits, warps, 4, target.pdl)
+        if p.block_heads == 32 and bucket == self.buckets[-1]:
+            tile = replace(tile, block_t=16, programs=2, num_stages=3)
         while self.why_invalid(tile, target) and tile.num_stages > 1:
             tile = replace(tile, num_stages=tile.num_stages - 1)
         return tile
