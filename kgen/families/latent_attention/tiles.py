@@ -44,8 +44,7 @@ class LatentStage(Stage[Tile]):
         rows, splits = ((1, 32), (4, 8), (16, 2))[index]
         if p.dtype.itemsize == 4:  # without tensor cores, all operands lie in registers
             return Tile(16, 1, 64, rows, 16 // rows, 8, 1, target.pdl)
-        warps = max(p.block_heads // 8, 4)
-        tile = Tile(32 - p.page_size % 32, 1, 64, rows, splits, warps, 4, target.pdl)
+        tile = Tile(32 - p.page_size % 32, 1, 64, rows, splits, 4, 4, target.pdl)
         if p.block_heads == 32 and bucket == self.buckets[-1]:
             tile = replace(tile, block_t=16, programs=2, num_stages=3)
         while self.why_invalid(tile, target) and tile.num_stages > 1:
