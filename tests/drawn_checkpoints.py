@@ -208,7 +208,9 @@ def modelopt(draw, plain, second):
         stated = {names.get(k, k): config[k] for k in config.keys() - {"quant_method", "producer"}}
         return {"hf_quant_config.json": {"producer": config["producer"], "quantization": stated}}
 
-    unsupported = [{"quant_algo": each} for each in ("NVFP4", "W4A16_AWQ", "W8A8_SQ_PER_CHANNEL")]
+    unsupported = [
+        {"quant_algo": each} for each in ("NVFP4_AWQ", "W4A16_AWQ", "W8A8_SQ_PER_CHANNEL")
+    ]
     return Drawn(config, packs[algorithm], packs[algorithm], unsupported, own_file)
 
 

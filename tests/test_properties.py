@@ -160,6 +160,59 @@ VALID = {
         },
         "normal",
     ),
+    "router": (
+        {
+            "hidden_size": st.integers(1, 300),
+            "experts": st.integers(2, 20).map(lambda count: 4 * count),
+            "top_k": st.integers(1, 4),
+            "dtype": DTYPES,
+            "rounding": st.sampled_from(["float32", "llama"]),
+            "scoring": st.sampled_from(["softmax", "sigmoid"]),
+            "groups": st.sampled_from([2, 4]),
+            "top_groups": st.just(2),
+        }
+        | dict.fromkeys(("input_scales", "bias", "round_logits", "choice_bias"), st.booleans())
+        | dict.fromkeys(("renormalize", "expert_scales"), st.booleans()),
+        "normal",
+    ),
+    "latent_attention": (
+        {
+            "heads": st.integers(1, 6),
+            "kv_rank": st.sampled_from([16, 32]),
+            "nope_dim": st.integers(1, 40),
+            "rope_dim": st.sampled_from([16, 32]),
+            "value_dim": st.integers(1, 40),
+            "dtype": DTYPES,
+            "page_size": st.sampled_from([0, 16, 48]),
+            "rope": st.sampled_from(["halves", "pairs"]),
+            "query_scales": st.booleans(),
+            "early_loads": st.booleans(),
+        },
+        "normal",
+    ),
+    "mamba2": (
+        {
+            "heads": st.sampled_from([2, 6]),
+            "head_dim": st.sampled_from([16, 32]),
+            "state_size": st.sampled_from([16, 32]),
+            "groups": st.integers(1, 2),
+            "norm_groups": st.integers(1, 2),
+            "taps": st.integers(2, 8),
+            "conv_bias": st.booleans(),
+            "dtype": DTYPES,
+            "early_loads": st.booleans(),
+        },
+        "offset mean",
+    ),
+    "short_conv": (
+        {
+            "channels": st.integers(1, 300),
+            "taps": st.integers(2, 8),
+            "dtype": DTYPES,
+            "early_loads": st.booleans(),
+        },
+        "offset mean",
+    ),
     "circuit": (
         {
             "hidden_size": st.integers(8, 300),

@@ -20,7 +20,8 @@ class RMSNorm(Part):
     def bind(self, binder: Binder, has_weight: bool = True) -> None:
         if (tensor(binder.module, "weight") is not None) != has_weight:
             raise UnsupportedError(f"its norm has {'no' if has_weight else 'a'} weight")
-        self.eps_name = self.eps_name if hasattr(binder.module, self.eps_name) else "eps"
+        if self.eps_name == RMSNorm.eps_name and not hasattr(binder.module, self.eps_name):
+            self.eps_name = "eps"  # as older releases name it in some models
         self.width = len(binder.module.weight) if has_weight else probes.HIDDEN
         self.eps, self._has_weight = getattr(binder.module, self.eps_name), has_weight
         binder.claim(self.eps_name, "with_scale", weights=["weight"])

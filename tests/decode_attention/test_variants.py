@@ -97,7 +97,9 @@ def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
     ("options", "word"),
     [
         ("decode_attention --heads 3 --kv-heads 2 --head-dim 16", "kv_heads"),
-        ("decode_attention --heads 2 --head-dim 16 --rope halves", "append"),
+        ("decode_attention --heads 2 --head-dim 16 --k-eq-v", "append"),
+        ("decode_attention --heads 2 --head-dim 16 --append --v-norm", "qk_norm"),
+        ("decode_attention --heads 2 --head-dim 16 --append --gates-last", "output_gate"),
         ("decode_attention --heads 2 --head-dim 16 --append --query-scales", "rope"),
         ("decode_attention --heads 2 --head-dim 16 --output-gate", "append"),
         ("decode_attention --heads 2 --head-dim 16 --page-table --page-size 8", "page_size"),

@@ -88,7 +88,7 @@ def test_init_covers_a_multimodal_models_language_model(model_type, tiny_multimo
         ("bert", {}, "Embedding"),
         ("modernbert", {"cls_token_id": 1, "sep_token_id": 2}, "Embedding"),
         ("mamba", {}, "Conv1d"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "Conv1d"),
+        ("recurrent_gemma", {"block_types": ["recurrent", "attention"], "lru_width": 32}, "Conv1d"),
     ],
 )
 def test_any_other_model_gets_its_norms_and_linear_layers(model_type, options, left, kgen, device):

@@ -31,8 +31,12 @@ DENSE_EDITS = {
     "a scaled branch": ("DecoderLayer", LAST_ADD, f"{LAST_ADD} * 0.99"),
 }
 SPARSE_EDITS = {
-    "no renormalizing": ("router_top_value /= ", "router_top_value.sum(), "),
-    "a clamped expert": ("self.act_fn(gate) * up", "self.act_fn(gate) * up.clamp(-7, 7)"),
+    "no renormalizing": ("SparseMoeBlock", "router_top_value /= ", "router_top_value.sum(), "),
+    "a clamped expert": (
+        "Experts",
+        "self.act_fn(gate) * up",
+        "self.act_fn(gate) * up.clamp(-7, 7)",
+    ),
 }
 
 
@@ -78,9 +82,10 @@ def test_a_changed_part_is_left(edit, training, edited):
 
 @pytest.mark.parametrize("edit", SPARSE_EDITS)
 def test_changed_experts_are_left(edit, edited):
-    model = edited("mixtral", *SPARSE_EDITS[edit])
+    culprit, old, new = SPARSE_EDITS[edit]
+    model = edited("mixtral", old, new)
     model.config._experts_implementation = "eager"
-    assert_left_alone(model, "MixtralSparseMoeBlock", training=False)
+    assert_left_alone(model, f"Mixtral{culprit}", training=False)
 
 
 def test_a_new_weight_shows_though_it_starts_neutral(edited):

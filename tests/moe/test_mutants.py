@@ -14,7 +14,9 @@ TWO_GROUPS = INT4 | {"intermediate_size": 64, "group_size": 64, "down_group_size
 ERROR = "error"
 
 MUTANTS = {
-    "gate and up swapped": Mutant(PLAIN, {"_swiglu(gate, up).r": "_swiglu(up, gate).r"}, ERROR),
+    "gate and up swapped": Mutant(
+        PLAIN, {"_activated(gate, up).r": "_activated(up, gate).r"}, ERROR
+    ),
     "scores are not renormalized": Mutant(SHARED, {"scores /= tl.sum": "_ = tl.sum"}, ERROR),
     "the shared expert's gate is an expert's": Mutant(
         SHARED, {"(EXPERTS + 1) + EXPERTS": "(EXPERTS + 1)"}, ERROR

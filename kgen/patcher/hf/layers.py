@@ -49,7 +49,7 @@ class WholeLayer(Swap):
         if (given := self._arguments.by_name(arguments, keywords)) is None:
             return Declined("it was called with unusual arguments")
         x, layer, inner = given.pop("hidden_states"), self._layer, self._layer.mixer_of(module)
-        own = [each for name in layer.inputs if (each := given.pop(name)) is not None]
+        own = [each for each in [given.pop(name) for name in layer.inputs] if each is not None]
         if isinstance(tensors := checked_tensors(self._binding, module, x), str):
             return Declined(tensors)
         if isinstance(call := self._adapter.parse(layer.mixer, inner, x, given), str):

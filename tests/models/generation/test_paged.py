@@ -69,7 +69,7 @@ def test_a_prefill_in_chunks_within_a_window(pair, batch, monkeypatch):
 
 
 def test_long_prompts_of_one_length_take_torchs_attention(pair, device, monkeypatch):
-    monkeypatch.setattr("kgen.patcher.mixers.paged_attention._LONG_PROMPT", 5)
+    monkeypatch.setattr("kgen.patcher.mixers.paged_attention.LONG_PROMPT", 5)
     model, patch, plain = pair()
     options = left_padded([range(1, 6), range(7, 12)], device) | GREEDY | {"max_new_tokens": 2}
     assert_same_scores(model, plain, options)

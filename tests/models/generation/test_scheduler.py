@@ -66,7 +66,7 @@ def model_and_memory():
         like=torch.zeros(1),
         weights=[],
         mixers=[(None, None, Settings())] * 3,
-        decoder=SimpleNamespace(head=SimpleNamespace(n=0, k=0)),
+        decoder=SimpleNamespace(head=SimpleNamespace(n=0, k=0), layers=[None] * 3),
         largest=lambda values: values,
     )
     paged = SimpleNamespace(mixers=[*map(mixer, PAGINGS)], compiled=set())

@@ -83,12 +83,12 @@ class LayerNorm(_Norm):
 
 class Norm(_Norm):
     def __init__(self, module: Any, context: Context, **parameters: Any) -> None:
-        self._part = context.binder(module).bind(RMSNorm)
-        super().__init__(module, context, self._part.entry | parameters, self._part.eps_name)
-        context.probe(module, self._part)
+        self.part = context.binder(module).bind(RMSNorm)
+        super().__init__(module, context, self.part.entry | parameters, self.part.eps_name)
+        context.probe(module, self.part)
 
     def _out_dtype(self, x: torch.Tensor, weight: torch.Tensor) -> torch.dtype | None:
-        return self._part.out_dtype(x, weight)
+        return self.part.out_dtype(x, weight)
 
 
 class ProbedNorm(_Norm):

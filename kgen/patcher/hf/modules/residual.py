@@ -36,7 +36,7 @@ class FusedResidual(Swap):
         norm = context.binder(module)[name].module
         self._norm = Norm(norm, context, family="fused_add_rmsnorm", residual="return")
         self.kernel_name, self._arguments = self._norm.kernel_name, Arguments(module)
-        self.watch = guard.Watch(module, {"": (), name: [context.part_of(norm).eps_name]})
+        self.watch = guard.Watch(module, {"": (), name: [self._norm.part.eps_name]})
         context.probe(module, self._layer)
 
     def fallback_reason(self, module: Any) -> str | None:
