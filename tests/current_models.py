@@ -44,7 +44,8 @@ CONFIGS = {
     "lfm2_moe": _CONV | _EXPERTS | {"num_experts": 5, "num_dense_layers": 1},
     "minimax_m2": {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 32}
     | {"partial_rotary_factor": 0.5},
-    "mistral4": {"architectures": ["Mistral4ForCausalLM"]} | _LATENT
+    "mistral4": {"architectures": ["Mistral4ForCausalLM"]}
+    | _LATENT
     | _DEEPSEEK
     | {"q_lora_rank": 32, "head_dim": 40}
     | {"rope_parameters": _YARN | {"llama_4_scaling_beta": 1.0, "partial_rotary_factor": 0.4}},

@@ -60,7 +60,8 @@ def pack_experts(model: nn.Module, scheme_of: SchemeOf, device: torch.device) ->
         kind = PackedWeight if order is None else OrderedGateUp
         order = None if order is None else order.repeat(count, 1, 1)
         gate_up = kind(schemes[0], packed, scales, zeros, order, row_scales, dtype)
-        down = PackedWeight(schemes[1], *_tensors(lower, schemes[1], device), dtype)
+        packed, scales, zeros, order, row_scales = _tensors(lower, schemes[1], device)
+        down = PackedWeight(schemes[1], packed, scales, zeros, order, row_scales, dtype)
         model.set_submodule(name, PackedExperts(experts, gate_up, down))
 
 

@@ -76,4 +76,5 @@ class Builtin:
     def run(self, q: torch.Tensor, _: Any, *others: Any) -> torch.Tensor:
         latents, keys = (cache.view(len(q), -1, cache.shape[-1]) for cache in others[:2])
         queries = [q.new_ones(len(q), self._parameters.heads, c.shape[-1]) for c in others[:2]]
-        return torch.baddbmm(queries[1] @ keys.mT, queries[0], latents.mT).softmax(-1) @ latents
+        logits = torch.baddbmm(queries[1] @ keys.mT, queries[0], latents.mT)
+        return torch.bmm(logits.softmax(-1), latents)

@@ -36,7 +36,7 @@ class Reference:
         p, x, states = self._parameters, given["x"], given["state"]
         heads, inner, grid = len(given["D"]), len(given["norm_weight"]), self._grid
         indices = [given[n] for n in ("slots", "lengths", "starts", "counts") if n in given]
-        y = x.new_zeros(len(x), inner)
+        y: torch.Tensor = x.new_zeros(len(x), inner)
 
         def rounded(value: torch.Tensor) -> torch.Tensor:
             return value if grid is None else (value * grid).to(x.dtype).to(value.dtype) / grid

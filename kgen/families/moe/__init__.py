@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from kgen.families.moe.parameters import PROJECTIONS, MoeParameters
 from kgen.families.moe.tiles import GemvStage, GemvTile, GroupedStage, GroupedTile
 from kgen.families.moe.variables import variables
-from kgen.kit import quantized
+from kgen.families.quantized_gemm import formats
 from kgen.kit.family import Family, Stage
 from kgen.kit.signature import Signature
 
@@ -20,7 +20,7 @@ class Moe(Family[MoeParameters]):
     parameters_type = MoeParameters
     tile_types = (GroupedTile, GemvTile)
     template = "moe/main.py.jinja"
-    libraries = quantized.LIBRARIES
+    libraries = formats.LIBRARIES
     optional_stages = ("few_gate_up", "few_down")
 
     def stages(self, parameters: MoeParameters) -> Sequence[Stage[Any]]:

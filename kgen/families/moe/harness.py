@@ -12,8 +12,8 @@ import triton
 from kgen.families.moe.parameters import MoeParameters
 from kgen.families.moe.reference import GroupedMm, Reference
 from kgen.families.moe.tiles import LONGEST_STEP
+from kgen.families.quantized_gemm import values as packed
 from kgen.kit import far_rows
-from kgen.kit import quantized_values as packed
 from kgen.kit import tensors as kinds
 from kgen.kit.compare import Tolerance, expect_same_bits
 from kgen.kit.derived import Recipe, SignatureHarness

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from kgen.kit import fields, quantized
+from kgen.families.quantized_gemm import formats
+from kgen.kit import fields
 from kgen.kit.dtypes import DType, Storage
 from kgen.kit.errors import KgenError
 from kgen.kit.signature import Signature, Tensor
@@ -26,8 +27,8 @@ class MoeParameters:
     shared_expert: bool = fields.flag(
         "Add a shared expert's output, gated by one more logit.", affects_speed=False
     )
-    weights: str = fields.choice("What the experts hold. fp8 is e4m3.", "plain", *quantized.STORAGE)
-    group_size: int = quantized.group_size_field("Quantized columns")
+    weights: str = fields.choice("What the experts hold. fp8 is e4m3.", "plain", *formats.STORAGE)
+    group_size: int = formats.group_size_field("Quantized columns")
     scale_rows: int = fields.power_of_two("Rows of FP8 weights that share a scale.", 1, 256, 1)
     zero_points: bool = fields.flag("Take each group's zero, which is otherwise 8, or 128 in int8.")
     down_group_size: int = fields.integer(
@@ -71,7 +72,7 @@ class MoeParameters:
         if self.dtype == DType.FLOAT32:
             raise KgenError("dtype: quantized weights need float16 or bfloat16")
         for name in _GROUP_FIELDS:
-            quantized.settle_group_size(self, name)
+            formats.settle_group_size(self, name)
         for name in ("hidden_size", "intermediate_size"):
             if self.weights != "fp8" and (size := getattr(self, name)) % 32:
                 raise KgenError(f"{name}: {self.weights} needs a multiple of 32, got {size}")
@@ -175,7 +176,7 @@ class MoeParameters:
     def _weight(self, name: str, n: str, k: str, sizes: dict[str, int]) -> dict[str, Tensor]:
         """The tensors of one projection. It adds the axes of any scales to `sizes`."""
         axes = f"EXPERTS {k} {n}" if self.layout == "transposed" else f"EXPERTS {n} {k}"
-        tensors = {name: Tensor(axes, quantized.STORAGE.get(self.weights, self.dtype))}
+        tensors = {name: Tensor(axes, formats.STORAGE.get(self.weights, self.dtype))}
         bias = {f"{name}_bias": Tensor(f"EXPERTS {n}", self.dtype)} if self.bias else {}
         if (scheme := self.scheme_of(name)) is None:
             return tensors | bias
@@ -183,7 +184,7 @@ class MoeParameters:
         sizes[blocks], sizes[groups] = scheme.scales_shape(sizes[n], sizes[k])
         factors = {
             "scales": Tensor(
-                f"EXPERTS {blocks} {groups}", quantized.scale_dtypes(scheme, self.dtype)
+                f"EXPERTS {blocks} {groups}", formats.scale_dtypes(scheme, self.dtype)
             ),
             "zeros": Tensor(f"EXPERTS {blocks} {groups}", self.dtype),
             "row_scales": Tensor(f"EXPERTS {n} 1", DType.FLOAT32),

@@ -3,7 +3,7 @@
 from typing import Any
 
 from kgen.families.moe.parameters import PROJECTIONS, MoeParameters
-from kgen.kit import quantized
+from kgen.families.quantized_gemm import formats
 from kgen.kit.dtypes import torch_name
 from kgen.kit.family import next_power_of_two
 from kgen.kit.formatting import suffixed, tuple_of
@@ -26,7 +26,7 @@ def variables(p: MoeParameters) -> dict[str, Any]:
     has_groups = p.scheme is not None and bool(p.group_size or p.down_group_size)
     groups_differ = p.group_size != p.down_group_size
     forms = [name for name in p.signature.arguments if name.startswith((*PROJECTIONS, "order"))]
-    return quantized.variables(p.scheme) | {
+    return formats.variables(p.scheme) | {
         "is_routed": p.is_routed,
         "is_gated": p.is_gated,
         "is_transposed": p.layout == "transposed",

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from kgen.families.quantized_gemm import formats
 from kgen.families.quantized_gemm.gemv import GemvStage, GemvTile
 from kgen.families.quantized_gemm.parameters import QuantizedParameters
 from kgen.families.quantized_gemm.tiles import Tile, TileStage
 from kgen.families.quantized_gemm.variables import variables, weight_pointers
-from kgen.kit import quantized
 from kgen.kit.family import Family, Stage
 from kgen.kit.signature import Signature
 
@@ -21,7 +21,7 @@ class QuantizedGemm(Family[QuantizedParameters]):
     parameters_type = QuantizedParameters
     tile_types = (Tile, GemvTile)
     template = "quantized_gemm/main.py.jinja"
-    libraries = (*quantized.LIBRARIES, "quantized/rounding.py")
+    libraries = (*formats.LIBRARIES, "quantized/rounding.py")
     optional_stages = ("row",)
 
     def stages(self, parameters: QuantizedParameters) -> Sequence[Stage[Any]]:

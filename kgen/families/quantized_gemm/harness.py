@@ -10,9 +10,9 @@ import torch
 
 from kgen.families.gemm.harness import ProductHarness
 from kgen.families.gemm.properties import GemmProperties
+from kgen.families.quantized_gemm import values as packed
 from kgen.families.quantized_gemm.parameters import QuantizedParameters
 from kgen.families.quantized_gemm.reference import Dequantized, Unquantized, from_fp8
-from kgen.kit import quantized_values as packed
 from kgen.kit import tensors as kinds
 from kgen.kit.compare import Tolerance
 from kgen.kit.derived import Recipe

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kgen.families.gemm.parameters import Product
-from kgen.kit import fields, quantized
+from kgen.families.quantized_gemm import formats
+from kgen.kit import fields
 from kgen.kit.dtypes import DType, Storage
 from kgen.kit.errors import KgenError
 from kgen.kit.signature import Signature, Tensor
@@ -14,8 +15,8 @@ from kgen.patcher.quantized.scheme import FP8_STEP, Scheme
 @dataclass(frozen=True, kw_only=True)
 class QuantizedParameters(Product):
     dtype: DType = fields.dtype("Of all but the packed weights and their scales.", DType.FLOAT16)
-    weights: str = fields.choice("What B holds. fp8 is e4m3.", *quantized.STORAGE)
-    group_size: int = quantized.group_size_field("Columns of B")
+    weights: str = fields.choice("What B holds. fp8 is e4m3.", *formats.STORAGE)
+    group_size: int = formats.group_size_field("Columns of B")
     scale_rows: int = fields.power_of_two("Rows of FP8 weights that share a scale.", 1, 256, 1)
     zero_points: bool = fields.flag("Take each group's zero, which is otherwise 8, or 128 in int8.")
     act_order: bool = fields.flag("Take the column of A that each column of B multiplies.")
@@ -27,7 +28,7 @@ class QuantizedParameters(Product):
         super().__post_init__()
         if self.dtype == DType.FLOAT32:
             raise KgenError("dtype: quantized weights need float16 or bfloat16")
-        quantized.settle_group_size(self, "group_size")
+        formats.settle_group_size(self, "group_size")
         others = [] if self.scheme.is_integer else ["zero_points", "act_order"]
         others += ["scale_rows", "fp8_activations"] * self.scheme.in_words
         for name in sorted(fields.without_defaults(self).keys() & others):
@@ -76,8 +77,8 @@ class QuantizedParameters(Product):
     @cached_property
     def signature(self) -> Signature:
         parts, (blocks, groups) = self.most_parts, self.scheme.scales_shape(self.n, self.k)
-        scale_dtypes = quantized.scale_dtypes(self.scheme, self.dtype)
-        storage = quantized.STORAGE[self.weights]
+        scale_dtypes = formats.scale_dtypes(self.scheme, self.dtype)
+        storage = formats.STORAGE[self.weights]
         rows = {"BLOCKS": blocks} if self.scale_rows > 1 else {}
         weights = {
             "B": Tensor("N K", storage, parts=parts, equal_parts=self.gated),

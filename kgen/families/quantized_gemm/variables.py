@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from kgen.families.gemm.variables import common
+from kgen.families.quantized_gemm import formats
 from kgen.families.quantized_gemm.parameters import QuantizedParameters
 from kgen.families.quantized_gemm.tiles import Tile
-from kgen.kit import quantized
 from kgen.kit.formatting import tuple_of
 
 
@@ -36,7 +36,7 @@ def _weights(p: QuantizedParameters) -> dict[str, Any]:
     zero = "zeros" if p.zero_points else str(2 ** (bits - 1))
     formulas = {"fp8": "B * scales", "mxfp4": "e2m1(B) * 2^(scales - 127)"}
     formulas["nvfp4"] = "e2m1(B) * e4m3(scales) * row_scales"
-    return quantized.variables(p.scheme) | {
+    return formats.variables(p.scheme) | {
         "per_element": 32 // bits if in_words else 1,
         "b_width": f"K // {32 // bits}" if in_words else "K",
         "b_shape": f"[{p.n}, {p.width}] {'int32' if in_words else 'float8_e4m3fn'}",

@@ -63,7 +63,7 @@ class Reference:
         return scores, keys
 
     def group_scores(self, biased: torch.Tensor) -> torch.Tensor:
-        return biased.unflatten(-1, (self._parameters.groups, -1)).topk(2).values.sum(-1)
+        return torch.unflatten(biased, -1, (self._parameters.groups, -1)).topk(2).values.sum(-1)
 
 
 def _bias(count: int) -> torch.Tensor:

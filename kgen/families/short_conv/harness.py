@@ -31,7 +31,8 @@ class Builtin:
     """torch's convolution on sequences of one length. It keeps no state."""
 
     def run(self, x: torch.Tensor, _: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
-        (B, C, values), weight = x.unflatten(0, (len(others[0]), -1)).mT.chunk(3, 1), others[-1]
+        rows, weight = torch.unflatten(x, 0, (len(others[0]), -1)), others[-1]
+        B, C, values = rows.mT.chunk(3, 1)
         inputs = F.pad(B * values, (weight.shape[1] - 1, 0))
         return C * F.conv1d(inputs, weight[:, None], groups=len(weight))
 

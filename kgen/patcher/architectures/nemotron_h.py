@@ -27,6 +27,7 @@ class NemotronNorm(RMSNorm):
             RMSNorm.probe(older, module)
 
 
+BRANCH = Branch("mixer", before="norm")
 MODULE = "transformers.models.nemotron_h.modeling_nemotron_h"
 PARTS = {
     "NemotronHRMSNorm": NemotronNorm(rounds_last=True),
@@ -36,6 +37,6 @@ PARTS = {
     "NemotronHTopkRouter": TopKRouter(),
     "NemotronHExperts": Experts(),
     "NemotronHMoE": RoutedMixture(identities=("fc1_latent_proj", "fc2_latent_proj")),
-    "NemotronHBlock": SingleBranchLayer(*[Branch("mixer", before="norm")] * 2),
+    "NemotronHBlock": SingleBranchLayer(BRANCH, BRANCH),
     "NemotronHForCausalLM": Decoder(embedding="embeddings", final_norm="norm_f"),
 }

@@ -28,7 +28,7 @@ class TopKRouter(Router):
     def bind(self, binder: Binder) -> None:
         module = binder.module
         binder.claim(*_SETTINGS, "use_expert_bias", weights=["bias"], others=["weight"])
-        self.top_k, self.n, self.k = module.top_k, *module.weight.shape
+        self.top_k, (self.n, self.k) = module.top_k, module.weight.shape
         self.parameters: Entry = {"scoring": self.scoring, "round_logits": self.round_logits}
         self.parameters["bias"] = tensor(module, "bias") is not None
         self.parameters["renormalize"] = bool(getattr(module, "norm_topk_prob", True))

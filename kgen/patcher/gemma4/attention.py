@@ -61,7 +61,7 @@ class GemmaAttention(WindowedAttention):
 
     def prepared(self, launch: Launch, module: Any, heads: Any, *cos_sin: Any) -> Any:
         weights = [self.weights(module)[index].to(heads[0].dtype) for index in (0, -1)]
-        q, k, v = *launch(self._rope, *heads[:2], *cos_sin, *weights), heads[2]
+        (q, k), v = launch(self._rope, *heads[:2], *cos_sin, *weights), heads[2]
         return q, k, launch(self._v_norm, v, v.new_ones(self.head_dim)) if self.has_state else v
 
     def cached(self, module: Any, heads: Any, cache: Any, keywords: dict[str, Any]) -> Any:

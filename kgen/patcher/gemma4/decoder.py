@@ -46,7 +46,9 @@ class GemmaDecoder(Decoder):
             part = norm.bind(RMSNorm)
             # The norm undoes the factor on its input, except beside its eps.
             eps = part.eps / backbone.module.per_layer_model_projection_scale**2
-            self._norm = norm.kernel(**part.then("add") | {"eps": float(f"{eps:.7g}")})
+            entry = part.then("add")
+            entry["eps"] = float(f"{eps:.7g}")
+            self._norm = norm.kernel(**entry)
 
     def forward(self, launch: Launch, model: Any, ids: Any, states: Any, batch: Any) -> Any:
         backbone, ids = model.get_submodule(self.backbone), self._without_placeholders(model, ids)
@@ -112,7 +114,8 @@ def _as_step(batch: Any) -> Any:
     if isinstance(batch, Batch):
         if batch.counts is None:
             return batch
-        ends, windows = batch.counts, defaultdict(lambda: torch.zeros_like(batch.counts))
+        ends = batch.counts
+        windows = defaultdict[int, torch.Tensor](lambda: torch.zeros_like(ends))
         entries = torch.arange(len(ends), dtype=ends.dtype, device=ends.device) * batch.tokens
         return Batch(batch.sequences, 1, batch.tables, Past(ends, windows, entries + ends - 1))
     if batch.starts is None:

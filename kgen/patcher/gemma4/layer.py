@@ -111,5 +111,5 @@ class _Router(probes.Marker):
 
 
 class _Experts(probes.Marker):
-    def forward(self, x: torch.Tensor, chosen: Any, scores: Any) -> torch.Tensor:  # type: ignore[override]
+    def forward(self, x: torch.Tensor, chosen: Any, scores: Any) -> Any:  # type: ignore[override]
         return super().forward(x) + 2 * chosen + 3 * scores

@@ -38,8 +38,10 @@ class StoredStacks:
         weights = []
         for values, scales in self._stored:
             read = self._read_fp4 if self._form.scheme.is_fp4 else self._read_fp8
-            tensors = read(values.read(), scales.read().to(device, copy=True), scales)
-            weights.append(PackedWeight(self._form.scheme, *tensors, None, None, None, dtype))
+            packed, factors = read(values.read(), scales.read().to(device, copy=True), scales)
+            weights.append(
+                PackedWeight(self._form.scheme, packed, factors, None, None, None, dtype)
+            )
         return PackedExperts(module, *weights)
 
     def _read_fp4(self, blocks: torch.Tensor, scales: torch.Tensor, stored: Any) -> Any:

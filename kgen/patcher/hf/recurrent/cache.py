@@ -28,7 +28,8 @@ def fallback_reason(
         return "its cache has the past of only some layers"
     if length == 0:
         return None
-    held, forms = [layer.conv_states[0]], [((rows, mixer.channels, mixer.taps), like.dtype)]
+    held = [layer.conv_states[0]]
+    forms: list[tuple[Any, Any]] = [((rows, mixer.channels, mixer.taps), like.dtype)]
     if mixer.state_shape:
         held.append(layer.recurrent_states[0])
         forms.append(((rows, *mixer.state_shape), torch.float32))
