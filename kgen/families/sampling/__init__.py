@@ -18,12 +18,22 @@ _FEW_ROWS = 16
 _MOST_CHUNKS = 256  # each program reads a number from every other
 # Each of four bits. As a float32, a value of that dtype has zeros after them.
 _DIGITS = {DType.BFLOAT16: 4, DType.FLOAT16: 5, DType.FLOAT32: 8}
+_ROWS = Tensor("... VOCAB", DType.FLOAT32)
+_FILTERS = {
+    "temperature": Scalar(float, 1.0),
+    "top_k": Scalar(int, 0),
+    "top_p": Scalar(float, 1.0),
+    "min_p": Scalar(float, 0.0),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParameters:
     vocab_size: int = fields.integer("Logits in a row.", 1, 2**20)
     dtype: DType = fields.dtype("Of the logits. float32 is taken too.", DType.BFLOAT16)
+    drafts: bool = fields.flag(
+        "Add what speculative decoding needs to accept drafts.", affects_speed=False, quiet=True
+    )
 
     @property
     def dtypes(self) -> tuple[DType, ...]:
@@ -66,7 +76,7 @@ class Sampling(Family[SamplingParameters]):
     parameters_type = SamplingParameters
     tile_types = (Tile,)
     template = "sampling/main.py.jinja"
-    kernel_templates = ("sampling/search.py.jinja", "sampling/kernels.py.jinja")
+    kernel_templates = tuple(f"sampling/{n}.py.jinja" for n in ("search", "filters", "kernels"))
 
     def stages(self, parameters: SamplingParameters) -> Sequence[Stage[Any]]:
         return [SamplingStage(parameters)]
@@ -79,14 +89,7 @@ class Sampling(Family[SamplingParameters]):
         }
         draw = Signature(
             doc="Return a token for each row, drawn from what the filters keep of it.",
-            arguments={
-                "logits": logits,
-                "noise": Tensor("... VOCAB", DType.FLOAT32),
-                "temperature": Scalar(float, 1.0),
-                "top_k": Scalar(int, 0),
-                "top_p": Scalar(float, 1.0),
-                "min_p": Scalar(float, 0.0),
-            },
+            arguments={"logits": logits, "noise": _ROWS, **_FILTERS},
             launcher="_draw",
             **shared,
         )
@@ -97,12 +100,14 @@ class Sampling(Family[SamplingParameters]):
             launcher="_take_best",
             **shared,
         )
-        return [draw, greedy]
+        return [draw, greedy, *(_for_drafts(logits, shared) if parameters.drafts else ())]
 
     def harness(self, parameters: SamplingParameters) -> "Harness":
+        from kgen.families.sampling.drafts import DraftsHarness
         from kgen.families.sampling.harness import SamplingHarness
 
-        return SamplingHarness(parameters, self.signatures(parameters))
+        kind = DraftsHarness if parameters.drafts else SamplingHarness
+        return kind(parameters, self.signatures(parameters))
 
     def name_parts(self, parameters: SamplingParameters) -> Mapping[str, str]:
         return {"vocab_size": f"v{parameters.vocab_size}", "dtype": parameters.dtype.short}
@@ -116,6 +121,41 @@ class Sampling(Family[SamplingParameters]):
             "digits": ", ".join(digits),
             "dtypes": " or ".join(parameters.dtypes),
         }
+
+
+def _for_drafts(logits: Tensor, shared: Mapping[str, Any]) -> Sequence[Signature]:
+    probabilities = Signature(
+        name="probabilities",
+        doc="Return the distribution from which `run` draws, or NaN for a row that gives -1.",
+        arguments={"logits": logits, **_FILTERS},
+        results={"out": _ROWS},
+        sizes=shared["sizes"],
+        launcher="_distribute",
+    )
+    resample = Signature(
+        name="resample",
+        doc="Return each row's draft if it is accepted, or else another token.",
+        arguments={
+            "p": _ROWS,
+            "q": _ROWS,
+            "drafts": Tensor("...", Storage.INT64, role="index", indexes="VOCAB"),
+            "uniform": Tensor("...", DType.FLOAT32),
+            "noise": _ROWS,
+        },
+        launcher="_reject",
+        **shared,
+    )
+    accepted = Signature(
+        name="accepted",
+        doc="Return for each row how many of its first drafts equal the choices.",
+        arguments={
+            "drafts": Tensor("length rows", Storage.INT64),
+            "choices": Tensor("length+1 rows", Storage.INT64),
+        },
+        results={"out": Tensor("rows", Storage.INT64)},
+        launcher="_count",
+    )
+    return [probabilities, resample, accepted]
 
 
 FAMILIES = (Sampling(),)

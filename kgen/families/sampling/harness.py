@@ -21,7 +21,7 @@ from kgen.kit.signature import Signature
 from kgen.kit.tensors import Tensors, Values
 
 _USUAL_FILTERS = {"temperature": 0.7, "top_k": 50, "top_p": 0.9}
-_FILTERS: dict[str, dict[str, float]] = {
+FILTERS: dict[str, dict[str, float]] = {
     "no filter": {},
     "top_k": {"top_k": 37},
     "top_k of 1": {"top_k": 1},
@@ -39,7 +39,7 @@ def _exponential(empty: torch.Tensor, generator: torch.Generator) -> torch.Tenso
 
 
 @functools.cache
-def _steps(mean: float) -> Values:
+def steps(mean: float) -> Values:
     """Many equal logits, most of them of tokens that are too unlikely to matter."""
 
     def values(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
@@ -48,17 +48,16 @@ def _steps(mean: float) -> Values:
     return values
 
 
-def choose(
+def distribution(
     logits: torch.Tensor,
-    noise: torch.Tensor,
     temperature: float = 1.0,
     top_k: int = 0,
     top_p: float = 1.0,
     min_p: float = 0.0,
 ) -> torch.Tensor:
-    """As transformers does it, in the dtype of `noise`."""
-    scores = logits.to(noise.dtype) / temperature
-    is_valid = scores.amax(-1).isfinite()
+    """As transformers filters it, but not yet divided by what is left after min_p."""
+    scores = logits / temperature
+    is_valid = scores.amax(-1, keepdim=True).isfinite()
     if 0 < top_k < scores.shape[-1]:
         scores = scores.masked_fill(scores < scores.topk(top_k).values[..., -1:], -math.inf)
     if top_p < 1:
@@ -69,7 +68,13 @@ def choose(
     p = scores.softmax(-1)
     if min_p:
         p = p.masked_fill(p < min_p * p.amax(-1, keepdim=True), 0)
-    return (p / noise).argmax(-1).where(is_valid, -1)
+    return p.where(is_valid, math.nan)
+
+
+def choose(logits: torch.Tensor, noise: torch.Tensor, **filters: Any) -> torch.Tensor:
+    """In the dtype of `noise`."""
+    p = distribution(logits.to(noise.dtype), **filters)
+    return (p / noise).argmax(-1).masked_fill(p[..., 0].isnan(), -1)
 
 
 class SamplingHarness(SignatureHarness):
@@ -113,10 +118,10 @@ class SamplingHarness(SignatureHarness):
         forms = {
             "": base,
             " in float32": base.but(dtypes={"logits": DType.FLOAT32}),
-            " among equals": base.but(values={"logits": _steps(0)}),
-            " among negative equals": base.but(values={"logits": _steps(-40)}),
+            " among equals": base.but(values={"logits": steps(0)}),
+            " among negative equals": base.but(values={"logits": steps(-40)}),
         }
-        for name, filters in _FILTERS.items():
+        for name, filters in FILTERS.items():
             for form, recipe in forms.items():
                 yield self._least_likely(f"{name}{form}", recipe.but(scalars=filters))
             yield self.case(f"a draw with {name}", base.but(scalars=filters), compiled=False)
