@@ -117,6 +117,45 @@ def fp8(block=(32, 64)):
     return config, pack
 
 
+def fp4(kind="nvfp4", is_exact=True):
+    """Its makers divide by the whole scale. Only for a power of two is multiplying exactly that."""
+    theirs = pytest.importorskip("compressed_tensors.quantization")
+    from compressed_tensors.compressors import BaseCompressor
+
+    compression = f"{kind}-pack-quantized"
+    scheme = theirs.preset_name_to_scheme(kind.upper(), ["Linear"])
+    groups = {"config_groups": {"group_0": scheme}, "ignore": ["lm_head"]}
+    config = theirs.QuantizationConfig(format=compression, **groups).model_dump(mode="json")
+    compressor = BaseCompressor.get_value_from_registry(compression)
+
+    def pack(weight):
+        low, high = weight.float().unflatten(1, (-1, scheme.weights.group_size)).aminmax(dim=2)
+        whole = theirs.utils.generate_gparam(low.min(), high.max()) if kind == "nvfp4" else None
+        whole = whole.log2().floor().exp2() if whole is not None and is_exact else whole
+        scales, _ = theirs.utils.calculate_qparams(low, high, scheme.weights, whole)
+        tensors = {"weight": weight, "weight_scale": scales}
+        if whole is not None:
+            tensors |= {"weight_global_scale": whole, "input_global_scale": torch.ones(1)}
+        tensors = compressor.compress(tensors, scheme)
+        return tensors, compressor.decompress(tensors, scheme)["weight"]
+
+    return config, pack
+
+
+def modelopt_nvfp4():
+    """It has compressed-tensors' bytes under other names, and its whole scale multiplies."""
+    config = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
+    _, theirs = fp4()
+
+    def pack(weight):
+        own, twin = theirs(weight)
+        tensors = {"weight": own["weight_packed"], "weight_scale": own["weight_scale"]}
+        whole = 1 / own["weight_global_scale"][0]
+        return tensors | {"weight_scale_2": whole, "input_scale": torch.ones(())}, twin
+
+    return config | {"ignore": ["lm_head"]}, pack
+
+
 packed = partial(compressed, "pack-quantized")
 floats = partial(compressed, "float-quantized", type="float")
 _STATIC = {"strategy": "tensor", "num_bits": 8}

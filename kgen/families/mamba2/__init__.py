@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from kgen.families.mamba2.parameters import MambaParameters
 from kgen.families.mamba2.tiles import ScanStage, ScanTile, StepStage, StepTile
+from kgen.kit import fields
 from kgen.kit.family import Family, Stage, next_power_of_two
 from kgen.kit.recurrent.tiles import ConvStage, ConvTile
 from kgen.kit.signature import Signature
@@ -36,7 +37,10 @@ class Mamba2(Family[MambaParameters]):
         return MambaHarness(parameters, self.signatures(parameters))
 
     def name_parts(self, parameters: MambaParameters) -> Mapping[str, str]:
-        return {"heads": f"h{parameters.heads}", "dtype": parameters.dtype.short}
+        chosen = fields.without_defaults(parameters)
+        parts = {"heads": f"h{parameters.heads}", "dtype": parameters.dtype.short}
+        short = {"head_dim": "d", "state_size": "n"}  # or the name would not fit a line
+        return parts | {n: f"{tag}{chosen[n]}" for n, tag in short.items() if n in chosen}
 
     def template_variables(
         self, parameters: MambaParameters, tiles: Mapping[str, Sequence[Any]]
