@@ -62,10 +62,10 @@ class Decoder(Part):
         self.sampling = binder.kernel("sampling", "the next token", True, vocab_size=self.head.n)
 
     def forward(self, launch: Launch, model: Any, ids: Any, states: Any, batch: Any) -> Any:
-        """The hidden state after each sequence. `batch` says which of the tokens are whose."""
+        """Each sequence's last hidden state, from ids or embeddings that `batch` describes."""
         backbone, scale = model.get_submodule(self.backbone), self.scaling(model).embedding
-        x, held = getattr(backbone, self.embedding)(ids), iter(states)
-        x = x if scale == 1 else x * scale
+        x = ids if ids.is_floating_point() else getattr(backbone, self.embedding)(ids)
+        x, held = x if scale == 1 else x * scale, iter(states)
         for layer, module in zip(self.layers, backbone.layers, strict=True):
             x = layer.forward(launch, module, x, next(held) if layer.has_state else None, batch)
         return batch.last_tokens(x)

@@ -53,6 +53,7 @@ FEATURES: dict[str, Callable[[Folder], bool]] = {
         for kind in ("attention", "latent_attention", "recurrent", "none")
     },
     "hf.paged": _pages,
+    "hf.speculation": lambda f: _pages(f) and f.has_any("drafts"),
     "hf.generation.generate": lambda f: "decoder" in f.modules,
     "hf.layers": lambda f: "layer" in f.modules,
     "hf.recurrent.layers": lambda f: "hybrid" in f.modules,

@@ -1,6 +1,6 @@
 """The record that says which sequence each packed token has, and where its past lies in pages."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,9 @@ class PagedBatch(NamedTuple):
     lasts: torch.Tensor | None = None  # the tokens whose logits are wanted, if not all
     prompt_length: int = 0  # if all are whole prompts of this length
     host_lengths: Any = None  # `lengths` as an array, in a prefill
+    # With drafts, each token has a row of its own: all sequences' first, then their second, and so
+    # on. These are the `lengths` of each such step.
+    steps: Sequence[torch.Tensor] = ()
     # By `Settings.positions`: values such as cos and sin, as `[tokens, ...]`.
     tables: Mapping[Hashable, list[torch.Tensor]] = {}
 

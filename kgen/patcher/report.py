@@ -19,6 +19,7 @@ class Patch:
         self.left: dict[str, str] = {}  # the reason
         self.calls: Counter[str] = Counter()  # by kernel
         self.fallbacks: Counter[str] = Counter()  # calls that took the original path, by reason
+        self.checks: Counter[int] = Counter()  # of drafts, by the tokens that a row gained
         self._running: dict[str, str] = {}  # those of `swapped` that training has seen run
         self._declined: set[str] = set()  # and those that it has moved to `left`
         self.strict, self._error, self._handle = strict, error, tracing.handle_of(self)
@@ -47,6 +48,9 @@ class Patch:
             lines += [
                 f"  {count:4} since {reason}" for reason, count in self.fallbacks.most_common()
             ]
+        if checks := self.checks.total():
+            tokens = sum(gained * count for gained, count in self.checks.items())
+            lines.append(f"{tokens / checks:.2f} tokens accepted for each of {checks} checks")
         return "\n".join(lines)
 
     def count_call(self, kernel: str) -> None:

@@ -1,13 +1,14 @@
 """What a mixer needs beyond its own part to serve a PagedBatch."""
 
 import importlib
+import json
 from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
 
 from ..errors import UnsupportedError
-from ..kernels import Launch
+from ..kernels import Launch, request
 from ..paged_batch import PagedBatch, Paging
 from ..state import State
 from . import Mixer, Settings
@@ -28,12 +29,14 @@ class PagedMixer(ABC):
     def __init__(self, mixer: Any) -> None:
         self.mixer, self.project, self.output = mixer, mixer.project, mixer.output
         self.kernels: dict[str, str] = {}  # the use of each further request
+        self.draft_kernels: dict[str, str] = {}  # and of those that only drafts need
 
     @abstractmethod
     def paging(self, settings: Settings) -> Paging: ...
 
     @abstractmethod
-    def new_pages(self, count: int, like: torch.Tensor) -> Pages: ...
+    def new_pages(self, count: int, like: torch.Tensor, undone: int) -> Pages:
+        """A sequence may take back its last `undone` tokens, by going on from an earlier length."""
 
     @abstractmethod
     def mix(self, launch: Launch, module: Any, x: Any, pages: Pages, batch: PagedBatch) -> Any: ...
@@ -41,6 +44,11 @@ class PagedMixer(ABC):
     @abstractmethod
     def unpaged(self, pages: Pages, table: Any, lengths: torch.Tensor, length: int) -> State:
         """As the mixer's own state, with each row padded on the left to `length`."""
+
+
+def without_early_loads(wanted: str) -> str:
+    """For a kernel that reads what the one before it has added to the pages."""
+    return request(**{name: v for name, v in json.loads(wanted).items() if name != "early_loads"})
 
 
 def paged(mixer: Mixer) -> PagedMixer:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from ..kernels import Launch, request
 from ..paged_batch import PagedBatch
 from .attention import Attention
-from .paged import Pages
+from .paged import Pages, without_early_loads
 from .paged_kv import LONG_PROMPT, PagedKV
 
 
@@ -27,6 +27,8 @@ class Paged(PagedKV):
         self._prefill = request("prefill_attention", **sizes, page_size=self.size)
         self.kernels = {self._step: "a step of many sequences"}
         self.kernels |= {self._prefill: "their prefill"} if mixer.has_state else {}
+        self._check = without_early_loads(self._step)
+        self.draft_kernels = {self._check: "the check of drafts"}
 
     def mix(self, launch: Launch, module: Any, qkv: Any, pages: Pages, batch: PagedBatch) -> Any:
         mixer, settings = self.mixer, self.mixer.settings(module)
@@ -35,7 +37,10 @@ class Paged(PagedKV):
         options = {"window": settings.window, "soft_cap": settings.soft_cap}
         if batch.starts is None:
             turn = (batch.rows, *tables, *mixer.weights(module))
-            return launch(self._step, qkv, *held, *turn, *scoring, **options)[0].flatten(1)
+            if batch.steps and mixer.has_state:  # this only puts each token into the cache
+                launch(self._step, qkv, *held, *turn, *scoring, window=1)
+            kernel = self._check if batch.steps else self._step
+            return launch(kernel, qkv, *held, *turn, *scoring, **options)[0].flatten(1)
 
         cos, sin, *scales = (each[None] for each in tables)
         q, k, v = mixer.prepared(launch, module, mixer.heads(qkv[None]), cos, sin)

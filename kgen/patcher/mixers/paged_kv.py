@@ -21,7 +21,7 @@ class PagedKV(PagedMixer):
     def paging(self, settings: Settings) -> Paging:
         return Paging(self.size, settings.window)
 
-    def new_pages(self, count: int, like: torch.Tensor) -> Pages:
+    def new_pages(self, count: int, like: torch.Tensor, undone: int) -> Pages:
         shape = (count, self.size, self.mixer.counts[1])
         return Pages(*(like.new_empty(*shape, width) for width in self.mixer.cache_widths))
 

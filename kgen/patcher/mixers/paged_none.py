@@ -9,4 +9,4 @@ class Paged(NoMixer):
     base = NoMixer
 
     def __init__(self, mixer: Any) -> None:
-        self.mixer, self.kernels = mixer, dict[str, str]()
+        self.mixer, self.kernels, self.draft_kernels = mixer, dict[str, str](), dict[str, str]()

@@ -18,12 +18,12 @@ class Memory:
     """Like a Session, it holds no weights, and its `key` says all that its graphs rely on."""
 
     def __init__(
-        self, model: Snapshot, paged: PagedDecoder, key: object, pool: Pool | None
+        self, model: Snapshot, paged: PagedDecoder, key: object, pool: Pool | None, undone: int = 0
     ) -> None:
         self.key, self.pool = key, pool
         pairs = zip(paged.mixers, model.mixers, strict=True)
         self.pagings = [mixer.paging(settings) for mixer, (*_, settings) in pairs]
-        self.states = [mixer.new_pages(0, model.like) for mixer in paged.mixers]
+        self.states = [mixer.new_pages(0, model.like, undone) for mixer in paged.mixers]
         self.counts, self.page_bytes = dict.fromkeys(self.pagings, 0), Counter[Paging]()
         for paging, state in zip(self.pagings, self.states, strict=True):
             sizes = (math.prod(each.shape[1:]) * each.itemsize for each in state.tensors)

@@ -49,6 +49,7 @@ class PagedDecoder:
         for layer, mixer in zip(self.decoder.layers, mixers, strict=True):
             layer.mixer = mixer  # type: ignore[assignment]
         self.kernels = {wanted: use for each in mixers for wanted, use in each.kernels.items()}
+        self.draft_kernels = {w: use for each in mixers for w, use in each.draft_kernels.items()}
         self.compiled: set[tuple[object, ...]] = set()  # the steps that have run once
 
 
@@ -128,14 +129,18 @@ class Runner:
         return _Step(ids, joined, _views(joined, arrays), indices, batch, Graph(self._pool))
 
     def _forward(self, model: Snapshot, ids: Any, batch: PagedBatch, launch: Launch) -> Any:
-        axes, tables = model.decoder.position_axes, {}
-        positions = batch.positions.expand(*[axes] * (axes > 1), 1, -1)
-        rotary, like = model.rotary, model.embedding.weight
-        for key, (mixer, module, settings) in {m[2].positions: m for m in model.mixers}.items():
-            found = mixer.tables(module, settings, rotary, like, positions)
-            tables[key] = [values[0].float().contiguous() for values in found]
-        batch = batch._replace(tables=tables)
+        batch = with_tables(model, batch)
         return model.decoder.forward(launch, model.module, ids, self.states, batch)
+
+
+def with_tables(model: Snapshot, batch: PagedBatch) -> PagedBatch:
+    axes, tables = model.decoder.position_axes, {}
+    positions = batch.positions.expand(*[axes] * (axes > 1), 1, -1)
+    rotary, like = model.rotary, model.embedding.weight
+    for key, (mixer, module, settings) in {m[2].positions: m for m in model.mixers}.items():
+        found = mixer.tables(module, settings, rotary, like, positions)
+        tables[key] = [values[0].float().contiguous() for values in found]
+    return batch._replace(tables=tables)
 
 
 def logits(model: Snapshot, hidden: torch.Tensor, calls: Counter[str]) -> torch.Tensor:

@@ -53,12 +53,12 @@ class Scheduler:
         self.running = np.zeros(0, np.int64)
         self._indices: torch.Tensor | None = None  # those on the device
         self._is_full: set[Paging] = set()
-        self._spare = _working_bytes(model, min(CHUNK, int(self._ends.sum())), len(prompts))
+        self._spare = working_bytes(model, min(CHUNK, int(self._ends.sum())), len(prompts))
 
         longest = max(map(len, prompts))
         wanted = {paging: self._first_count(paging, prompts, steps) for paging in memory.counts}
         least = {
-            p: _pages(p, longest + 1) + _pages(p, min(CHUNK, longest)) * bool(p.window)
+            p: most_pages(p, longest + 1) + most_pages(p, min(CHUNK, longest)) * bool(p.window)
             for p in wanted
         }
         memory.grow(model, wanted, least, self._spare)
@@ -145,7 +145,7 @@ class Scheduler:
     def _fits(self, length: int, others: int) -> bool:
         """Whether a prompt leaves a page for each other row, which would soon evict it."""
         for table in self.tables.values() if others else ():
-            needed = _pages(table.paging, length) + others * (table.paging.size < WHOLE)
+            needed = most_pages(table.paging, length) + others * (table.paging.size < WHOLE)
             while len(table.free) < needed and self._grow(table):
                 pass
             if len(table.free) < needed and table.paging in self._is_full:
@@ -213,8 +213,10 @@ class Scheduler:
         room, count = min(steps, max(_FIRST_ROOM, spare)), 0
         for prompt, rows in Counter(prompt.tobytes() for prompt in prompts).items():
             length = len(prompt) // prompts[0].itemsize
-            own = _pages(paging, length % paging.size + room)
-            count += min(length // paging.size + rows * own, rows * _pages(paging, length + room))
+            own = most_pages(paging, length % paging.size + room)
+            count += min(
+                length // paging.size + rows * own, rows * most_pages(paging, length + room)
+            )
         in_chunk = min(CHUNK, sum(map(len, prompts))) // paging.size
         return count + in_chunk * (0 < paging.window < max(map(len, prompts)))
 
@@ -225,7 +227,7 @@ def _even_chunk(tokens: int) -> int:
     return min(-(-tokens // (chunks * _ROUND_CHUNK)) * _ROUND_CHUNK, CHUNK)
 
 
-def _working_bytes(model: Snapshot, tokens: int, rows: int) -> int:
+def working_bytes(model: Snapshot, tokens: int, rows: int) -> int:
     """Generously, for a forward: a layer's results twice, and those of the experts. Then logits."""
     head, layers = model.decoder.head, len(model.decoder.layers)
     outputs = (w.shape[-2] for w in model.weights if w.ndim > 1 and w.shape[-2] != head.n)
@@ -233,7 +235,7 @@ def _working_bytes(model: Snapshot, tokens: int, rows: int) -> int:
     return int(tokens * widths * model.like.itemsize + rows * head.n * _SAMPLER_BYTES)
 
 
-def _pages(paging: Paging, tokens: int) -> int:
+def most_pages(paging: Paging, tokens: int) -> int:
     """The most that a row of this length holds between two forwards."""
     pages = -(-tokens // paging.size)
     return min(pages, paging.window // paging.size + 2) if paging.window else pages

@@ -51,15 +51,10 @@ def _load(named: Repository, device: torch.device, dtype: torch.dtype | None, pa
         raise CheckpointError("is quantized, so it needs dtype=torch.float16 or torch.bfloat16")
     repository.table(GENERATION_CONFIG_NAME)  # transformers would pass over a damaged one
 
-    inventory = Inventory(files.tensors(repository, table.get("transformers_weights")), empty)
-    filling = Filling(empty, inventory, quant_config, parts)
-    if quant_config:
-        inventory.drop_idle_scales()
-    is_strict = bool(quant_config) or any(
-        name.startswith(f"{type(empty).__module__}.") for name in parts
-    )
-    model = plain.load(empty, inventory.unclaimed() | filling.state_dict(), is_strict)
+    tensors = files.tensors(repository, table.get("transformers_weights"))
+    model, filling = unpacked_part(empty, tensors, quant_config, parts)
     model.name_or_path = model.config.name_or_path = repository.source
+    model._revision = None if repository.is_local else repository.folder.name  # for its MTP layer
     _read_generation_config(model, repository)
     if has_adapter:
         adapter.attach(model, named, filling.paths)
@@ -69,6 +64,18 @@ def _load(named: Repository, device: torch.device, dtype: torch.dtype | None, pa
     if quant_config:
         _mark_as_quantized(model, table, saves_adapter=has_adapter)
     return model.to(device).eval()
+
+
+def unpacked_part(empty: Any, tensors: Any, quant_config: Any, parts: Table) -> tuple[Any, Filling]:
+    """A model like `empty` on the CPU, and what puts its packed modules into it."""
+    inventory = Inventory(tensors, empty)
+    filling = Filling(empty, inventory, quant_config, parts)
+    if quant_config:
+        inventory.drop_idle_scales()
+    is_strict = bool(quant_config) or any(
+        name.startswith(f"{type(empty).__module__}.") for name in parts
+    )
+    return plain.load(empty, inventory.unclaimed() | filling.state_dict(), is_strict), filling
 
 
 def _device(device: torch.device | str | int | None) -> torch.device:

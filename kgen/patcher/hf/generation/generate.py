@@ -19,7 +19,7 @@ from .binding import Rebinder
 from .sampler import Sampler
 from .steps import Steps
 
-_MODES = ("greedy_search", "sample")
+_MODES = ("greedy search", "sample")
 # A step either takes these into account, or transformers uses them only for the prompt.
 _KNOWN_KEYWORDS = {
     *(*CACHE_NAMES, "attention_mask", "position_ids", "use_cache", "logits_to_keep"),
@@ -66,12 +66,12 @@ class Generate:
         Forward(walk.patch, model, _mode_keywords, "_extract_generation_mode_kwargs").install()
 
     def __call__(self, patch: Patch, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        if reason := guard.context() or _unusual_mode(model, arguments, keywords):
+        if reason := guard.context() or _unusual_mode(settings_of(model, arguments, keywords)):
             return _original(reason, patch, model, *arguments, **keywords)
-        keywords["custom_generate"] = partial(self._decode, patch)
+        keywords["custom_generate"] = partial(self._decode, patch, self._loop)
         return type(model).generate(model, *arguments, **keywords)
 
-    def _decode(self, patch: Patch, model: Any, input_ids: torch.Tensor, /, **given: Any) -> Any:
+    def _decode(self, patch: Patch, run: Any, model: Any, input_ids: Any, /, **given: Any) -> Any:
         keywords = dict(given)
         processors, criteria = keywords.pop("logits_processor"), keywords.pop("stopping_criteria")
         config, streamer = keywords.pop("generation_config"), keywords.pop("streamer", None)
@@ -86,8 +86,7 @@ class Generate:
         models = (model, snapshot, lambda: guard.context() or bound.inspect(model))
         with torch.cuda.device(input_ids.get_device()):
             steps = Steps(patch, *models, self._sessions, keywords, longest or 2**30, custom)
-            steps, sampler = self._faster(steps, sampler, input_ids, criteria, config)
-            sequences = loop.run(steps, sampler, input_ids, criteria, config, streamer)
+            sequences = run(steps, sampler, input_ids, criteria, config, streamer)
         if not config.return_dict_in_generate:
             return sequences
         from transformers.generation.utils import GenerateDecoderOnlyOutput
@@ -95,9 +94,9 @@ class Generate:
         outputs: Any = {"scores": sampler.scores, "logits": sampler.logits, **steps.cache}
         return GenerateDecoderOnlyOutput(sequences=sequences, **outputs)
 
-    def _faster(self, steps: Steps, sampler: Sampler, *call: Any) -> tuple[Any, Any]:
-        """A subclass may have others for this call."""
-        return steps, sampler
+    def _loop(self, steps: Steps, sampler: Sampler, *call: Any) -> Any:
+        """A subclass may have other steps for this call."""
+        return loop.run(steps, sampler, *call)
 
     def _serve(self, patch: Patch, model: Any, input_ids: Any, config: Any, keywords: Any) -> Any:
         """A snapshot, or why the loop cannot serve this call."""
@@ -108,11 +107,12 @@ class Generate:
         return caches.foreign_code(found, cache) or guard.tensors(found.like, input_ids) or found
 
 
-def _unusual_mode(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> str | None:
+def settings_of(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """A generation config that also has the call's arguments, or why the loop cannot serve it."""
     if torch.compiler.is_compiling():
         return "generate itself is being compiled"
     names = list(inspect.signature(type(model).generate).parameters)[1:-1]
-    given = {**dict(zip(names, arguments, strict=False)), **keywords}
+    given = {"assistant_model": None, **dict(zip(names, arguments, strict=False)), **keywords}
     if given.get("custom_generate") is not None or len(arguments) >= len(names):
         return "it has a custom_generate"
     # As transformers merges them, but without its checks, which take milliseconds.
@@ -121,8 +121,17 @@ def _unusual_mode(model: Any, arguments: tuple[Any, ...], keywords: dict[str, An
     for source in (*sources, getattr(given.get("generation_config"), "__dict__", {})):
         vars(config).update((name, value) for name, value in source.items() if value is not None)
     vars(config).update(given)
-    mode = config.get_generation_mode(given.get("assistant_model")).value
-    return None if mode in _MODES else f"it is a {mode.replace('_', ' ')}"
+    return config
+
+
+def mode_of(config: Any) -> str:
+    return str(config.get_generation_mode(config.assistant_model).value).replace("_", " ")
+
+
+def _unusual_mode(config: Any) -> str | None:
+    if isinstance(config, str):
+        return config
+    return None if (mode := mode_of(config)) in _MODES else f"its mode is {mode}"
 
 
 def _unusual_call(input_ids: torch.Tensor, config: Any, keywords: dict[str, Any]) -> str | None:

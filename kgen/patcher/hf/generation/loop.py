@@ -32,7 +32,7 @@ def run(
         while True:
             tokens = sampler.choose(input_ids, logits)
             if padded is not None:
-                tokens = torch.where(padded, config._pad_token_tensor, tokens)
+                tokens = torch.where(padded, config._pad_token_tensor.to(tokens.device), tokens)
             input_ids = torch.cat([input_ids, tokens[:, None]], dim=1)
             verdicts = [on_device(input_ids, sampler.scores)] if on_device else []
             read = _reader(stream, [tokens, *verdicts])

@@ -82,14 +82,16 @@ class Sampler:
 
     def _ban(self, logits: torch.Tensor, length: int) -> None:
         """A minimum length takes one small launch here, and a dozen over whole rows otherwise."""
-        if tokens := sorted({t for p, ends in self._bans if length < _shortest(p) for t in ends}):
+        if tokens := sorted(
+            {t for p, ends in self._bans if length < shortest_length(p) for t in ends}
+        ):
             if len(tokens) not in self._banned:
                 real = [token for token in tokens if 0 <= token < logits.shape[1]]
                 self._banned[len(tokens)] = torch.tensor(real, dtype=torch.int64).to(logits.device)
             logits.index_fill_(1, self._banned[len(tokens)], -math.inf)
 
 
-def _shortest(processor: Any) -> int:
+def shortest_length(processor: Any) -> int:
     """The length before which it bans EOS."""
     if hasattr(processor, "min_new_tokens"):
         return int(processor.prompt_length_to_skip + processor.min_new_tokens)

@@ -31,15 +31,14 @@ class PagedGenerate(Generate):
         if continuous.ENTRY_POINT not in vars(model):
             Forward(walk.patch, model, self._manager, continuous.ENTRY_POINT).install()
 
-    def _faster(self, steps: Steps, sampler: Sampler, *call: Any) -> tuple[Any, Any]:
-        input_ids, criteria, config = call
-        if (rows := prompts.unpadded(steps, input_ids, config)) is None:
-            return steps, sampler
-        if isinstance(found := self._paged.snapshot(steps.snapshot), str):
-            return steps, sampler
+    def _loop(self, steps: Steps, sampler: Sampler, *call: Any) -> Any:
+        input_ids, criteria, config, _ = call
+        rows = prompts.unpadded(steps, input_ids, config)
+        if rows is None or isinstance(found := self._paged.snapshot(steps.snapshot), str):
+            return super()._loop(steps, sampler, *call)
         own = PagedSampler(sampler)
-        paged = PagedSteps(steps, *found, self._rebinder.bound, rows, own, criteria, config)
-        return paged, paged
+        paged: Any = PagedSteps(steps, *found, self._rebinder.bound, rows, own, criteria, config)
+        return super()._loop(paged, paged, *call)
 
     def _manager(self, patch: Patch, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
         manager = getattr(type(model), continuous.ENTRY_POINT)(model, *arguments, **keywords)

@@ -11,8 +11,8 @@ from .. import guard
 class PagedKernels:
     """They are found when they are first needed, and a folder may have none."""
 
-    def __init__(self, kernels: Kernels) -> None:
-        self._kernels = kernels
+    def __init__(self, kernels: Kernels, drafts: bool = False) -> None:
+        self._kernels, self._drafts = kernels, drafts
         self._paged: tuple[PagedDecoder, KernelSet] | None = None
 
     def snapshot(self, model: Snapshot) -> tuple[Snapshot, PagedDecoder] | str:
@@ -22,7 +22,8 @@ class PagedKernels:
         if (found := self._paged) is None or found[0].source is not model.decoder:
             try:
                 paged = PagedDecoder(model.decoder)
-                served = {wanted: wanted for wanted in paged.kernels}
+                uses = paged.kernels | (paged.draft_kernels if self._drafts else {})
+                served = {wanted: wanted for wanted in uses}
                 found = self._paged = paged, KernelSet(self._kernels, served, model.dtype)
             except UnsupportedError as reason:
                 return str(reason)

@@ -14,13 +14,17 @@ _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # which are 0 for text
 
 def unpadded(steps: Steps, input_ids: torch.Tensor, config: Any) -> list[Any] | None:
     """None if a contiguous cache serves it better, or if it is more than left-padded text."""
+    is_better = len(input_ids) > 1 or steps.snapshot.dtype != steps.snapshot.like.dtype
+    return text(steps, input_ids) if is_better and not config.return_dict_in_generate else None
+
+
+def text(steps: Steps, input_ids: torch.Tensor) -> list[Any] | None:
+    """Each row without its padding, if that is all that the model is given."""
     model, keywords, (rows, length) = steps.snapshot, steps.keywords, input_ids.shape
     cache, is_cast = next(iter(steps.cache.values())), model.dtype != model.like.dtype
     given = steps.given
     if (
-        not (rows > 1 or is_cast)
-        or config.return_dict_in_generate
-        or caches.is_passed_in(cache)
+        caches.is_passed_in(cache)
         or caches.fallback_reason(model._replace(dtype=model.like.dtype), cache, rows)
         or cache.get_seq_length()
         or not given <= {*PLAIN_KEYWORDS, *_TOKEN_TYPES}

@@ -16,9 +16,9 @@ from ...engine.paged.memory import Memory
 from ...engine.paged.runner import PagedDecoder, to_device
 from ...engine.paged.scheduler import Logits, Scheduler
 from ...engine.session import pool_for
-from ..context import adapter
 from ..generation.callbacks import stock_name
 from ..generation.steps import Steps
+from .caches import unload
 from .changes import Changes, graph_key
 from .sampler import PagedSampler
 
@@ -175,14 +175,7 @@ class PagedSteps:
         if self._early or self._waiting():
             raise torch.OutOfMemoryError(f"{_NO_ROOM} all rows, and a callback changed the model")
         memory: Any = self._memory
-        device, cache = self._model.like.device, next(iter(self._steps.cache.values()))
-        lengths = to_device(self._scheduler.lengths, device).long()
-        held = [cache.layers[module.layer_idx] for _, module, _ in self._model.mixers]
-        layers = zip(self._paged.mixers, memory.pagings, memory.states, held, strict=True)
-        for mixer, paging, pages, layer in layers:
-            table = to_device(self._scheduler.tables[paging].entries, device).long()
-            state, pages.tensors = mixer.unpaged(pages, table, lengths, length), ()
-            adapter(mixer.mixer.kind, "cache").give_back(layer, length, state, None)
-        memory.key = None  # it has no pages left
+        scheduler, cache = self._scheduler, next(iter(self._steps.cache.values()))
+        unload(memory, self._model, self._paged, scheduler.tables, scheduler.lengths, cache, length)
         self._steps.advance({}, length + 1 - self._width)
         self.finish(returns_cache=False, undone=0)

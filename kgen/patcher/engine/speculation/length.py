@@ -1,0 +1,65 @@
+"""How many tokens to draft: as many as give the most tokens for the time that a round takes.
+
+Times are estimated from bytes and never measured, so that a seed gives the same tokens each time.
+"""
+
+import math
+
+from ...paged_batch import WHOLE
+from .. import Snapshot
+from .drafter import Drafter
+from .model import PagedModel
+
+# The bytes that a GPU could read in the time of a layer's launches, and of one more.
+_LAYER_BYTES, _LAUNCH_BYTES = 2**25, 2**23
+_ROW_SHARE = 1 / 256  # of a step: the cost of one more row in its products
+_RETRY_SHARE = 0.01  # of the time, which may go to finding out whether drafts pay again
+_MEMORY = 0.95  # the weight that earlier rounds keep
+_PRIOR = (2.0, 3.0)  # accepted and tried drafts
+_DOUBT = (0.3, 1.0)
+_COUNTS = (1, 2, 3, 4, 5, 7, 10)  # each has a graph of its own
+
+
+class DraftLength:
+    """It takes each draft to be accepted with the same chance, if those before it were."""
+
+    def __init__(self, target: PagedModel, drafter: Drafter, rows: int) -> None:
+        step, layers = _bytes(target.model, rows), len(target.model.decoder.layers)
+        draft = _bytes(drafter.model, rows) / step if drafter.model else 0.0
+        launch = _LAUNCH_BYTES / step
+        in_turn = launch * sum(paging.size == WHOLE for paging in target.memory.pagings)
+        self._costs = {0: 1.0}  # in steps, by the number of drafts
+        for count in sorted({min(each, drafter.most) for each in (*_COUNTS, drafter.most)}):
+            check = _bytes(target.model, rows * (count + 1)) / step + 2 * launch * layers
+            self._costs[count] = check + count * (draft + in_turn + rows * _ROW_SHARE)
+        # A prefill that catches up is bound by the host.
+        retry = self._costs[1] - 1 + 10 * draft * drafter.lags
+        self._pause = math.ceil(retry / _RETRY_SHARE) if self._best(1.0) else math.inf
+        (self._accepted, self._tried), self._idle = _PRIOR, 0
+
+    def next(self) -> int:
+        return self._best(self._accepted / self._tried) or int(self._idle >= self._pause)
+
+    def record(self, count: int, accepted: list[int]) -> None:
+        """`accepted` has a number for each row that ran."""
+        if count and self._idle >= self._pause:  # what it knew is out of date
+            self._accepted, self._tried = _DOUBT
+        self._idle = 0 if count else self._idle + 1
+        if count and accepted:
+            tried = sum(min(each + 1, count) for each in accepted)
+            self._accepted = self._accepted * _MEMORY + sum(accepted) / len(accepted)
+            self._tried = self._tried * _MEMORY + tried / len(accepted)
+
+    def _best(self, chance: float) -> int:
+        def speed(count: int) -> float:
+            return sum(chance**index for index in range(count + 1)) / self._costs[count]
+
+        return max(self._costs, key=speed)
+
+
+def _bytes(model: Snapshot, tokens: int) -> float:
+    """More tokens choose more experts. The embedding's are not read."""
+    layers = [*zip(model.decoder.layers, model.backbone.layers, strict=True)]
+    idle = sum(layer.idle_bytes(module, tokens) for layer, module in layers)
+    weights = sum(weight.nbytes for weight in model.weights) - model.embedding.weight.nbytes
+    return float(weights - idle + len(layers) * _LAYER_BYTES)
