@@ -151,18 +151,18 @@ def _generation(
 ) -> Generation:
     call = partial(model.generate, prompt, max_new_tokens=tokens, **options)
     torch.cuda.reset_peak_memory_stats()
-    first_us = _wall_us(call)
-    wall_us = statistics.median(_wall_us(call) for _ in range(rounds))
-    return Generation(wall_us / tokens, first_us, torch.cuda.max_memory_allocated())
+    first_us = wall_us(call)
+    later_us = statistics.median(wall_us(call) for _ in range(rounds))
+    return Generation(later_us / tokens, first_us, torch.cuda.max_memory_allocated())
 
 
 def _prefill_us(model: Any) -> float:
     prompt = torch.randint(1, model.lm_head.out_features, (1, _PREFILL_TOKENS), device="cuda")
     call = partial(model.generate, prompt, max_new_tokens=1, **_GREEDY)
-    return statistics.median(_wall_us(call) for _ in range(9))
+    return statistics.median(wall_us(call) for _ in range(9))
 
 
-def _wall_us(call: Callable[[], object]) -> float:
+def wall_us(call: Callable[[], object]) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
     call()

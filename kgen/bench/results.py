@@ -80,6 +80,16 @@ class ModelJob:
     context: int
     tokens: int
     without: Sequence[str] = ()
+    accepted: Sequence[float] = ()  # tokens for each check of drafts
+
+
+@dataclass(frozen=True)
+class Drafted:
+    batch: int
+    drafts: str
+    gained: float  # tokens for each check
+    call_us: float  # by the wall clock, its prompt included
+    token_us: float  # for each after the first
 
 
 @dataclass(frozen=True)
@@ -118,4 +128,5 @@ class Served:
 
 perform = InWorker("kgen.bench.measure:measure")
 perform_model = InWorker("kgen.bench.generation:measure_model")
+perform_drafts = InWorker("kgen.bench.speculation:measure")
 perform_serving = InWorker("kgen.bench.serving:serve")

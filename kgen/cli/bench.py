@@ -7,7 +7,7 @@ import click
 
 from kgen.bench import plot
 from kgen.bench.results import OURS, WORKLOADS, Job, Limits, ModelJob, Result, perform
-from kgen.cli import bench_model, bench_serving, common
+from kgen.cli import bench_drafts, bench_model, bench_serving, common
 from kgen.kit import files
 from kgen.kit.errors import KgenError, quote
 from kgen.planner import config
@@ -47,6 +47,13 @@ _CLOCKS = {
     type=click.Choice(WORKLOADS),
     help="With --model, time these requests beside vLLM instead. May be repeated.",
 )
+@click.option(
+    "--accepted",
+    multiple=True,
+    type=click.FloatRange(1, 8),
+    metavar="TOKENS",
+    help="With --model, time drafts instead, if each check gains so many. May be repeated.",
+)
 @common.timeout_option
 def bench(
     names: tuple[str, ...],
@@ -61,6 +68,7 @@ def bench(
     context: int,
     tokens: int,
     workloads: tuple[str, ...],
+    accepted: tuple[float, ...],
     timeout: float,
 ) -> None:
     """Time the generated files, or a whole model, beside their peers and the GPU's limits."""
@@ -71,14 +79,15 @@ def bench(
             raise KgenError("--model takes no kernels, --manifest or --peer")
         if (sizes and workloads) or (plot_path and not workloads):
             raise KgenError("with --model, a --workload takes no --sizes, and --plot needs one")
+        if accepted and (workloads or without):
+            raise KgenError("--accepted takes no --workload or --without")
         document, batches = config.read(model, dtype), _parse_sizes(sizes) or [1]
         if workloads:
             return bench_serving.run(document, workloads, without, as_json, plot_path, timeout)
-        return bench_model.run(
-            ModelJob(document, batches, context, tokens, without), as_json, timeout
-        )
-    if dtype is not None or workloads:
-        raise KgenError("--dtype and --workload are for a model; name one with --model")
+        whole = ModelJob(document, batches, context, tokens, without, accepted)
+        return (bench_drafts if accepted else bench_model).run(whole, as_json, timeout)
+    if dtype is not None or workloads or accepted:
+        raise KgenError("--accepted, --dtype and --workload are for a model; name one with --model")
     kernels = project.select_on_disk(manifest_path, names)
     jobs = [Job(kernel, _parse_sizes(sizes), peer_files, without) for kernel in kernels]
     for path in peer_files:

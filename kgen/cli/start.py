@@ -39,6 +39,8 @@ _BEYOND_PAIRS = "all but its triangle modules and narrow transitions"
     metavar="RANK",
     help="Add the kernels with which generate reads a LoRA that is not merged.",
 )
+@click.option("--speculative", is_flag=True, help="Add prompt lookup, and any MTP layer.")
+@click.option("--assistant", metavar="PATH | HUB_ID", help="Add that too, and this draft model.")
 @click.option("--target", multiple=True, metavar="GPU", help="May be repeated. [default: h100]")
 def init(
     model: str | None,
@@ -49,18 +51,24 @@ def init(
     fallbacks: bool,
     paged: bool,
     lora_rank: int | None,
+    speculative: bool,
+    assistant: str | None,
     target: tuple[str, ...],
 ) -> None:
     """Write a kgen.toml here: a commented starter, or the kernels of a model."""
     starter.require_no_manifest(Path.cwd())
-    if model is None and (revision or tp or dtype or trains or fallbacks or paged or lora_rank):
+    in_the_loop = (paged, lora_rank, speculative, assistant)
+    if model is None and any((revision, tp, dtype, trains, fallbacks, *in_the_loop)):
         raise KgenError("all options but --target are for a --model; name one")
     if trains and (tp or 1) > 1:
         raise KgenError("--training is not for --tp; DDP and FSDP2 need no other kernels")
+    if (speculative or assistant) and (tp or 1) > 1:
+        raise KgenError("--speculative and --assistant are not for --tp")
     if model is None:
         path = starter.write_manifest(Path.cwd(), starter.EXAMPLE, target)
     else:
-        options = (tp or 1, trains, fallbacks, paged, lora_rank)
+        drafter = config.read(assistant, dtype) if assistant else None
+        options = (tp or 1, trains, fallbacks, paged, lora_rank, speculative, drafter)
         entries, architectures, left = _plan(model, dtype, revision, *options)
         path = starter.write_manifest(Path.cwd(), entries, target, architectures)
         if left:
@@ -83,7 +91,7 @@ def _plan(
 
             return kernels.plan(document, Path.cwd(), kernels.Options(ranks, trains, *others))
     if ranks > 1 or any(others[1:]):
-        raise KgenError(f"--tp, --paged and --lora are not for {source}")
+        raise KgenError(f"--tp, --paged, --lora and --speculative are not for {source}")
     return proteins.entries(protein, trains), [], [_BEYOND_PAIRS]
 
 

@@ -25,7 +25,7 @@ from kgen.patcher.layer import Layer
 from kgen.patcher.linear.lora import Adapter
 from kgen.patcher.parts import Binder, Table, find, table_of
 from kgen.patcher.report import Patch
-from kgen.planner import building, random_weights
+from kgen.planner import building, drafts, random_weights
 from kgen.planner.config import Document
 from kgen.runtime import features
 from kgen.specs import spec
@@ -47,6 +47,8 @@ class Options(NamedTuple):
     fallbacks: bool = False  # with kernels for the modules of whole layers
     paged: bool = False
     lora_rank: int | None = None
+    speculative: bool = False
+    assistant: Document | None = None
 
 
 class _Lora(NamedTuple):
@@ -59,7 +61,7 @@ _PEFTS_DEFAULT = r".*\.(q_proj|v_proj|qkv_proj)"
 
 
 def plan(document: Document, root: Path, options: Options) -> Plan:
-    ranks, trains, fallbacks, paged, lora_rank = options
+    ranks, trains, fallbacks, paged, lora_rank, speculative, assistant = options
     model, described = building.build(document, "meta"), features.described(root)
     if document.quant_config:
         with within(document.source):
@@ -87,16 +89,19 @@ def plan(document: Document, root: Path, options: Options) -> Plan:
         run.walk(*_WHOLE, *single, remark="If their orders differ: ")
     if trains:
         _add_training(run, document)
-    if paged or lora_rank:
+    models, speculative = [model], speculative or assistant is not None
+    if paged or lora_rank or speculative:
         # LoRA may be on every projection of the layers, or on those that peft takes by default.
         loras = [_Lora(lora_rank, names) for names in (".*", _PEFTS_DEFAULT)] if lora_rank else []
         try:
             if "generate" not in whole.swapped:
                 raise UnsupportedError(whole.left.get("generate", "it does not generate"))
-            _add_to_the_loop(run, document, loras, paged)
+            _add_to_the_loop(run, document, loras, paged or speculative)
+            if speculative:
+                models += _add_drafts(run, document, assistant)
         except UnsupportedError as error:
             raise KgenError(
-                f"--paged and --lora are not for this {document.model_type}: {error}"
+                f"--paged, --lora and --speculative are not for this {document.model_type}: {error}"
             ) from None
     _add_transposed(run, document)
     if not run.entries:
@@ -108,7 +113,8 @@ def plan(document: Document, root: Path, options: Options) -> Plan:
     if "generate" in whole.left:
         left.append(f"generate's loop, since {whole.left['generate']}")
     tables = {name: table_of([file]) for name, file in described.items()}
-    used = [name for name, t in tables.items() if any(find(t, m) for m in model.modules())]
+    modules = [module for each in models for module in each.modules()]
+    used = [name for name, t in tables.items() if any(find(t, m) for m in modules)]
     entries = [Entry("; ".join(uses), keys) for uses, keys in run.entries.values()]
     return Plan(entries, used, left)
 
@@ -216,6 +222,15 @@ def _add_to_the_loop(
         keys = json.loads(wanted) | {"dtype": str(document.dtype)}
         if run.find(**keys).name not in planned:
             run.add(_any_layer(use), keys)
+
+
+def _add_drafts(run: _DryRun, document: Document, assistant: Document | None) -> list[Any]:
+    """Returns the models that draft."""
+    (entries, models), planned = drafts.entries(run, run.model, document, assistant), {*run.entries}
+    for use, keys in entries:
+        if run.find(**keys).name not in planned:
+            run.add(_any_layer(use), keys)
+    return models
 
 
 def _with_adapters(module: Any, within: str, lora: _Lora, path: str = "") -> Any:

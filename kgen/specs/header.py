@@ -12,6 +12,7 @@ from typing import Any
 from kgen import families
 from kgen.kit import fields, files
 from kgen.kit.errors import KgenError, within
+from kgen.kit.formatting import LINE_LENGTH
 from kgen.specs import manifest, spec
 from kgen.specs.spec import Spec
 
@@ -44,7 +45,12 @@ def write(kernel: Spec, shares: bool = False) -> str:
         _UNSEALED,
         "# ///",
     ]
-    return "\n".join(lines)
+    return "\n".join(line + "  # noqa: E501" * _is_long_name(line) for line in lines)
+
+
+def _is_long_name(line: str) -> bool:
+    """It cannot be wrapped."""
+    return line.startswith("# name = ") and len(line) > LINE_LENGTH
 
 
 def copied(text: str, name: str = "", source: str = "its patcher") -> str:

@@ -7,6 +7,7 @@ import torch
 from checkpoints import save
 from drafting import HYBRID, always_draft, draft_logits
 from generating import VARIANTS, left_padded
+from support import assert_passes_ruff
 
 import kgen
 
@@ -163,3 +164,29 @@ def test_gemmas_assistant_reads_the_targets_caches(
             )
             torch.testing.assert_close(ours[kept], theirs.logits[0][kept], **CLOSE)
             assert ours.argmax() == token and (kept.sum() == 12 if is_clustered else kept.all())
+
+
+def test_a_vendored_folder_drafts_in_every_way(
+    tiny_model, request, vendored, tmp_path, device, monkeypatch
+):
+    command = request.getfixturevalue("kgen")
+    plain, assistant = tiny_model("qwen3_5_text", **HYBRID), tiny_model(num_hidden_layers=1)
+    width, last = plain.config.hidden_size, "model.layers.1."
+    stored = _stored(plain, tmp_path / "model")
+    own = {n.replace(last, "mtp.layers.0."): t.clone() for n, t in stored.items() if last in n}
+    own |= {
+        f"mtp.{n}.weight": torch.randn(width)
+        for n in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")
+    }
+    save(stored | own | {"mtp.fc.weight": torch.randn(width, 2 * width)}, tmp_path / "model")
+    assistant.config.save_pretrained("assistant")
+    found = command("init", "--model", "model", "--assistant", "assistant")
+    assert found.exit_code == command("render").exit_code == 0
+    assert_passes_ruff(tmp_path / "generated")
+    model = vendored().load("model", device=device, patched=False)
+    patch = vendored().patch(model, strict=True)
+    monkeypatch.setattr("generated.model.engine.speculation.length.DraftLength.next", lambda _: 1)
+    options = left_padded([[5, 9, 5]], device) | GREEDY | {"max_new_tokens": 1}
+    for way in ({"use_mtp": True}, {"assistant_model": assistant}, {"prompt_lookup_num_tokens": 1}):
+        assert torch.equal(model.generate(**options, **way), plain.generate(**options))
+    assert patch.checks == {1: 3}

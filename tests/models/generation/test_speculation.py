@@ -170,3 +170,27 @@ def test_prompt_lookup_drafts_what_transformers_does(longest):
         assert torch.equal(drafts[: len(expected)], expected)
         compared += len(expected)
     assert compared > 100
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", MODELS)
+def test_graphs_serve_later_calls_and_pages_that_grow(kind, pair, kept_sessions, monkeypatch):
+    monkeypatch.setattr(pages, "_FIRST_ROOM", 0)
+    model, patch, plain = pair(MODELS[kind][0], **MODELS[kind][1])
+    twin = copy.deepcopy(plain)
+    twin.lm_head.weight.data += torch.randn_like(twin.lm_head.weight) * 0.03
+    always_draft(monkeypatch, 3, 3, 0, 0, 1)
+    for way in (
+        LOOKUP,
+        {"assistant_model": twin},
+        {"assistant_model": twin, "repetition_penalty": 1.2},
+    ):
+        for length, count in ((15, 30), (9, 80), (30, 20)):
+            options = (
+                left_padded([range(1, length), [7]], "cuda") | GREEDY | {"max_new_tokens": count}
+            )
+            expected = plain.generate(
+                **options, repetition_penalty=way.get("repetition_penalty", 1.0)
+            )
+            assert torch.equal(model.generate(**options, **way), expected)
+    assert patch.checks.keys() == {1, 2, 3, 4} and not patch.fallbacks

@@ -16,7 +16,7 @@ _ROW_SHARE = 1 / 256  # of a step: the cost of one more row in its products
 _RETRY_SHARE = 0.01  # of the time, which may go to finding out whether drafts pay again
 _MEMORY = 0.95  # the weight that earlier rounds keep
 _PRIOR = (2.0, 3.0)  # accepted and tried drafts
-_DOUBT = (0.3, 1.0)
+_DOUBT = (0.0, 0.5)  # after a pause
 _COUNTS = (1, 2, 3, 4, 5, 7, 10)  # each has a graph of its own
 
 

@@ -15,6 +15,7 @@ from ..checkpoints import files, loading, quant_methods
 from ..checkpoints.errors import CheckpointError, within
 from ..checkpoints.repository import CONFIG, Repository
 
+MODEL_TYPES = ("qwen3_5", "qwen3_next", "deepseek_v3", "glm4_moe")  # or the starts of their names
 # The start of a tensor's name, and ours. DeepSeek's come after the last layer's.
 _QWEN = {
     "mtp.layers.0.": "model.layers.0.",
@@ -38,8 +39,8 @@ class _Renamed(NamedTuple):
         return self.stored.read()
 
 
-def empty(backbone: Any, dtype: torch.dtype) -> Any:
-    """On the meta device, and with a vocabulary of one token until it is `tied`."""
+def build(backbone: Any, dtype: torch.dtype, device: str) -> Any:
+    """With random weights, and a vocabulary of one token until it is `tied`."""
     config = copy.deepcopy(backbone.config)
     own = {"vocab_size": 1, "tie_word_embeddings": False, "architectures": None}
     own |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
@@ -51,7 +52,7 @@ def empty(backbone: Any, dtype: torch.dtype) -> Any:
     }.items():
         own |= {} if getattr(config, name, None) is None else {name: value}
     vars(config).update(own, num_hidden_layers=1)
-    layer = pretrained.from_config(config, dtype, "meta")
+    layer = pretrained.from_config(config, dtype, device)
     layer.fusion = _fusion(layer)
     return layer
 
@@ -65,12 +66,14 @@ def load(module: Any, target: Snapshot, parts: Table) -> Any:
         table = repository.table(CONFIG) or {}
         stored = files.tensors(repository, table.get("transformers_weights"))
         tensors = _renamed(stored, len(target.decoder.layers))
-        bare = empty(target.backbone, target.dtype)
+        if not (tensors and target.backbone.config.model_type.startswith(MODEL_TYPES)):
+            raise CheckpointError("has no layer for multi-token prediction that kgen reads")
+        bare = build(target.backbone, target.dtype, "meta")
         fusion = bare._modules.pop("fusion").to_empty(device=target.like.device)
         for name, weight in fusion.named_parameters("fusion"):
             found = tensors.pop(name, None)
             if not found or found.shape != weight.shape or found.dtype.startswith("F8"):
-                raise CheckpointError("has no layer for multi-token prediction that kgen reads")
+                raise CheckpointError(f"its MTP layer has no plain {name} of {[*weight.shape]}")
             weight.copy_(found.read())
         for name in ("model.embed_tokens.weight", "lm_head.weight"):
             norm = tensors.get("model.norm.weight", found)  # any row of the right width
@@ -105,7 +108,7 @@ class _Row(_Renamed):
 def _fusion(layer: Any) -> nn.Module:
     norm, fusion = layer.model.norm, nn.Module()
     fusion.enorm, fusion.hnorm, width = copy.deepcopy(norm), copy.deepcopy(norm), len(norm.weight)
-    fusion.eh_proj = nn.Linear(2 * width, width, False, "meta", norm.weight.dtype)
+    fusion.eh_proj = nn.Linear(2 * width, width, False, norm.weight.device, norm.weight.dtype)
     return fusion
 
 
