@@ -32,6 +32,11 @@ def _adapts(folder: Folder) -> bool:
     return "decoder" in folder.modules and expects_one
 
 
+def _may_be_sharded(folder: Folder) -> bool:
+    """A GPU's share of a layer's last projection is a bare product."""
+    return "decoder" in folder.modules and folder.has("gemm", without=("prologue", "epilogue"))
+
+
 def _pages(folder: Folder) -> bool:
     steps = (each for each in folder.entries if each["family"] in _STEP_FAMILIES)
     return "decoder" in folder.modules and any("page_size" in each for each in steps)
@@ -43,8 +48,10 @@ def _pages_for(kind: str) -> Callable[[Folder], bool]:
 
 FEATURES: dict[str, Callable[[Folder], bool]] = {
     "architectures.common": lambda f: "layer" in f.modules or f.has_single_gemms,
+    "linear.tensor_parallel": _may_be_sharded,
     "linear.packed": lambda f: f.has("quantized_gemm"),
     "ffn.packed_experts": lambda f: f.has("moe") and is_quantized(f),
+    "hf.guard.experts": lambda f: "ffn.experts" in f.modules,
     "hf.modules.own": lambda f: "hf.modules.own" in f.modules,
     "linear.lora": _adapts,
     "hf.generation.adapters": _adapts,

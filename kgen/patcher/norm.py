@@ -24,6 +24,7 @@ class RMSNorm(Part):
             self.eps_name = "eps"  # as older releases name it in some models
         self.width = len(binder.module.weight) if has_weight else probes.HIDDEN
         self.eps, self._has_weight = getattr(binder.module, self.eps_name), has_weight
+        self._plain = {"family": "rmsnorm", "hidden_size": self.width, **self.parameters}
         binder.claim(self.eps_name, "with_scale", weights=["weight"])
 
     @property
@@ -34,16 +35,10 @@ class RMSNorm(Part):
     @property
     def entry(self) -> Entry:
         """Of a kernel of its own, which also rounds as it does."""
-        rounding = {} if self.rounds_last else {"rounding": "llama"}
-        return {"family": "rmsnorm", "hidden_size": self.width, **self.parameters, **rounding}
+        return self._plain | ({} if self.rounds_last else {"rounding": "llama"})
 
     def then(self, epilogue: str) -> Entry:
-        return {
-            "family": "rmsnorm",
-            "hidden_size": self.width,
-            **self.parameters,
-            "epilogue": epilogue,
-        }
+        return self._plain | {"epilogue": epilogue}
 
     def out_dtype(self, x: torch.Tensor, weight: torch.Tensor) -> torch.dtype:
         return x.dtype if self.rounds_last or weight.dtype == x.dtype else torch.float32

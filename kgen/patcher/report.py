@@ -20,9 +20,7 @@ class Patch:
         self.calls: Counter[str] = Counter()  # by kernel
         self.fallbacks: Counter[str] = Counter()  # calls that took the original path, by reason
         self.checks: Counter[int] = Counter()  # of drafts, by the tokens that a row gained
-        self._running: dict[str, str] = {}  # those of `swapped` that training has seen run
-        self._declined: set[str] = set()  # and those that it has moved to `left`
-        self.strict, self._error, self._handle = strict, error, tracing.handle_of(self)
+        self.strict, self._error, self.handle = strict, error, tracing.handle_of(self)
         self._installed: weakref.WeakSet[Any] = weakref.WeakSet()  # or it would keep the weights
 
     def undo(self) -> None:
@@ -54,44 +52,19 @@ class Patch:
         return "\n".join(lines)
 
     def count_call(self, kernel: str) -> None:
-        tracing.call(self._handle, "_count", "calls", kernel)
+        tracing.call(self.handle, "_count", "calls", kernel)
 
     def count_fallback(self, module: Any, reason: str) -> None:
-        tracing.call(self._handle, "_count", "fallbacks", reason)
+        tracing.call(self.handle, "_count", "fallbacks", reason)
         if self.strict:
             raise self._error(f"a {type(module).__name__} cannot take its kernel: {reason}")
-
-    def list_as_running(self, name: str, kernels: str, with_parts: bool = False) -> None:
-        """Autocast may have chosen other kernels. They also do the work of any parts."""
-        tracing.call(self._handle, "_list_as_running", name, kernels, with_parts)
-
-    def list_as_left(self, name: str, reason: str) -> None:
-        """Unless its kernel has run, and until it does."""
-        tracing.call(self._handle, "_list_as_left", name, reason)
 
     def require_swaps(self, training: bool) -> None:
         """`generate` is of no use to training."""
         names = [n for n in self.swapped if not training or n.rpartition(".")[2] != "generate"]
         if self.strict and not names:
-            reasons = (
-                "; ".join(dict.fromkeys(self.left.values())) or "kgen knows none of its modules"
-            )
-            raise self._error(f"nothing was swapped: {reasons}")
-
-    def _list_as_running(self, name: str, kernels: str, with_parts: bool) -> None:
-        if self._running.get(name) == kernels:
-            return
-        self._running[name], prefix = kernels, name and f"{name}."
-        others = (*self.swapped, *self._declined) if with_parts else ()
-        for each in (name, *(n for n in others if n.startswith(prefix) and n not in self._running)):
-            self.swapped[each] = kernels
-            self.left.pop(each, None)
-
-    def _list_as_left(self, name: str, reason: str) -> None:
-        if name not in self._running and name in self.swapped:
-            del self.swapped[name]
-            self.left[name] = reason
-            self._declined.add(name)
+            reasons = dict.fromkeys(self.left.values()) or ["kgen knows none of its modules"]
+            raise self._error(f"nothing was swapped: {'; '.join(reasons)}")
 
     def _count(self, counter: str, key: str) -> None:
         """Not traced: a counter in a graph's guards would have it compiled again for every call."""

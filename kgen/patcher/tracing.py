@@ -10,7 +10,7 @@ import torch
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _serial = itertools.count()
-_BY_HANDLE: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
+BY_HANDLE: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 
 
 def untraced(function: Function) -> Function:
@@ -20,10 +20,10 @@ def untraced(function: Function) -> Function:
 
 def handle_of(owner: object) -> str:
     """A constant that stands for an object, for as long as that lives."""
-    _BY_HANDLE[handle := str(next(_serial))] = owner
+    BY_HANDLE[handle := str(next(_serial))] = owner
     return handle
 
 
 @untraced
 def call(handle: str, method: str, *arguments: Any) -> Any:
-    return getattr(_BY_HANDLE[handle], method)(*arguments)
+    return getattr(BY_HANDLE[handle], method)(*arguments)

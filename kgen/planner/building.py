@@ -28,14 +28,14 @@ def _build(document: Document, device: str) -> Any:
     try:
         import torch
 
-        from kgen.patcher.hf import pretrained
+        from kgen.patcher.hf.building import from_config
     except ImportError:
         raise KgenError(f"{named} takes transformers to build; install it") from None
     try:
         config = _config(document)
         if getattr(config.get_text_config(), "num_hidden_layers", 0) > _MOST_LAYERS:
             raise ValueError(f"num_hidden_layers is over {_MOST_LAYERS}")
-        return pretrained.from_config(config, getattr(torch, document.dtype), device)
+        return from_config(config, getattr(torch, document.dtype), device)
     except Exception as error:
         causes = describe_causes(error)
         raise KgenError(f"{named} is nothing that transformers can build: {causes}") from error

@@ -102,7 +102,7 @@ def current_model(device):
     """One of `current_models`, whose buffers are random too."""
     transformers = pytest.importorskip("transformers")
 
-    from kgen.patcher.hf import pretrained
+    from kgen.patcher.hf import building
 
     def build(name, dtype=torch.float32, **options):
         torch.manual_seed(0)
@@ -112,7 +112,7 @@ def current_model(device):
             keys = {"text_config": keys, "vision_config": vision, "projector_hidden_size": 16}
             keys["out_hidden_size"] = 64
         config = transformers.AutoConfig.for_model(name.split()[0], **copy.deepcopy(keys))
-        model = pretrained.from_config(config, dtype, "cpu")
+        model = building.from_config(config, dtype, "cpu")
         for path, buffer in model.named_buffers():
             if path.endswith(("bias", "layer_scalar")):
                 buffer += torch.randn_like(buffer) * 0.2

@@ -91,9 +91,8 @@ class Session:
     def step(self, model: Snapshot, ids: torch.Tensor, left: int, calls: Counter[str]) -> Any:
         """The logits after these tokens, which last until the next step. `left` may follow."""
         if self._entries_left == 0:
-            count = rope.steps_alike(
-                model.rotary, first := self._positions, min(max(left, 1), _STEPS)
-            )
+            first = self._positions
+            count = rope.steps_alike(model.rotary, first, min(max(left, 1), _STEPS))
             positions = first + torch.arange(count, device=first.device)
             _fill_tables(model, self._step.batch, positions, _STEPS)
             self._positions, self._entries_left = first + count, count

@@ -52,14 +52,10 @@ class GatedMlp(FeedForward):
     def bind(self, binder: Binder, norm: RMSNorm | None, alpha: float | None) -> None:
         self.bind_gating(binder, norm=norm, split=Columns(gathers=len(self.gate_up) == 1))
         rows = Rows(is_gathered=len(self.gate_up) == 1)
-        self._down, self._fp8 = Projection(binder, self.down, alpha=alpha, split=rows), None
+        self._down = Projection(binder, self.down, alpha=alpha, split=rows)
         if self.gating.n != 2 * self._down.k:
             raise UnsupportedError("its projections do not fit together in size")
-        # A shared expert is too narrow to gain from this.
-        takes_fp8 = all(p.linear.takes_fp8 and not p.adapters for p in (self.gating, self._down))
-        if takes_fp8 and self.gating.is_gated and "shared_expert" not in binder.path:
-            gating = self.gating.for_many_rows(binder, fp8_output=True)
-            self._fp8 = gating, self._down.for_many_rows(binder, fp8_input=True)
+        self._fp8 = self._down.linear.joined_in_fp8(binder, self.gating, self._down)
 
     def bind_gating(self, binder: Binder, **options: Any) -> None:
         """All but `down_proj`, which may then be any module."""
@@ -69,9 +65,7 @@ class GatedMlp(FeedForward):
             raise UnsupportedError("its gate and its up projection differ in size")
 
     def forward(self, launch: Launch, mlp: Any, x: torch.Tensor, norm: Any, residual: Any) -> Any:
-        gating, down = self.gating, self._down
-        if self._fp8 and down.linear.gains_from_fp8(x):  # type: ignore[attr-defined]
-            gating, down = self._fp8
+        gating, down = self._fp8(x) if self._fp8 else (self.gating, self._down)
         gated = gating(launch, mlp, x, norm)
         if not gating.is_gated:
             gate, up = gated.chunk(2, dim=-1)

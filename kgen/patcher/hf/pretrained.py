@@ -1,16 +1,9 @@
-"""Lets transformers build or load a model with plain weights. No code that comes with it runs."""
+"""Lets transformers load a model with plain weights. No code that comes with it runs."""
 
 from typing import Any
 
 import torch
 import transformers
-
-
-def from_config(config: Any, dtype: torch.dtype | None, device: str) -> Any:
-    """With random weights, or on "meta" with none. The dtype is the config's unless it is given."""
-    dtype = dtype or config.dtype or config.get_text_config().dtype or torch.float32
-    with torch.device(device):
-        return _class_of(config)._from_config(config, dtype=dtype).eval()
 
 
 def load(source: Any, device: Any, dtype: torch.dtype | None, revision: str | None) -> Any:
@@ -21,7 +14,7 @@ def load(source: Any, device: Any, dtype: torch.dtype | None, revision: str | No
     if any(getattr(each, key, None) for each in (config, config.get_text_config()) for key in keys):
         raise ValueError(f"{source}: is quantized; `kgen init --model` makes a folder for that")
     device = ("cuda" if torch.cuda.is_available() else "cpu") if device is None else device
-    model, report = _class_of(config).from_pretrained(
+    model, report = class_of(config).from_pretrained(
         source, dtype=dtype or "auto", use_safetensors=True, output_loading_info=True, **options
     )
     for kind in ("missing", "unexpected"):
@@ -30,7 +23,7 @@ def load(source: Any, device: Any, dtype: torch.dtype | None, revision: str | No
     return model.to(device)
 
 
-def _class_of(config: Any) -> Any:
+def class_of(config: Any) -> Any:
     """The one that it names, or else one that generates if there is any."""
     named = (getattr(transformers, name, None) for name in config.architectures or ())
     own = [kind for kind in named if getattr(kind, "config_class", None) is type(config)]

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from .swap import Swap
+
 # By the checkpoint and then the swap: the fallback reason of each of its calls.
 _reasons: weakref.WeakKeyDictionary[Any, defaultdict[Any, list[str | None]]]
 _reasons = weakref.WeakKeyDictionary()
@@ -18,9 +20,16 @@ _reasons = weakref.WeakKeyDictionary()
 _repeated: weakref.WeakKeyDictionary[Any, Counter[Any]] = weakref.WeakKeyDictionary()
 
 
-def as_in_forward(swap: Any, module: Any) -> str | None:
+class Recomputed(Swap):
+    """A swap whose kernels may have a backward pass."""
+
+    def reason_for_call(self, module: Any) -> str | None:
+        return _as_in_forward(self, module)
+
+
+def _as_in_forward(swap: Swap, module: Any) -> str | None:
     """The swap's fallback reason, or in a recomputation the one that the call had at first."""
-    reason: str | None = swap.fallback_reason(module)
+    reason = swap.fallback_reason(module)
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return reason
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)

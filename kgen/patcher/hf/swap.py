@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from ..report import Patch
-from . import guard, recomputation
+from . import guard
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,11 @@ class Swap(ABC):
         """What rules out a kernel, whatever the call's arguments are."""
         return guard.context() or self.watch.change(module)
 
+    def reason_for_call(self, module: Any) -> str | None:
+        return self.fallback_reason(module)
+
     def serve(self, patch: Patch, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        reason = recomputation.as_in_forward(self, module)
-        if reason is None:
+        if (reason := self.reason_for_call(module)) is None:
             result = self.attempt(patch, module, *arguments, **keywords)
             if not isinstance(result, Declined):
                 return result
@@ -100,9 +102,8 @@ class Forward(guard.Transparent):
         )
 
     def undo(self) -> None:
-        self._serve = functools.partial(
-            _original, self._name
-        )  # for any wrapper that has kept this forward
+        # For any wrapper that has kept this forward.
+        self._serve = functools.partial(_original, self._name)
         state = vars(self.module)
         for name in _ADDED:
             state.pop(name, None)

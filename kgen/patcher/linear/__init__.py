@@ -11,7 +11,6 @@ from ..parts import Binder, Part, tensor
 class Linear(Part):
     form: Hashable = None  # layers of one input share a launch only if theirs are equal
     row_block = 1  # and if each of them, and each gated half, starts at a multiple of this
-    takes_fp8 = False  # it gains from an input that the kernel before has rounded to FP8
 
     def bind(self, binder: Binder) -> None:
         # compressed-tensors keeps the class, but has other tensors in the place of the weight.
@@ -25,6 +24,9 @@ class Linear(Part):
     def entry(self, dense: Entry) -> Entry:
         """From that of the plain GEMM."""
         return dense
+
+    def joined_in_fp8(self, binder: Binder, gating: Any, down: Any) -> Any:
+        """If an MLP may gain from FP8 between these projections: what gives those for an input."""
 
     def operands(self, modules: Sequence[Any]) -> list[Any]:
         """What that kernel takes after its input, for the modules that share its launch."""

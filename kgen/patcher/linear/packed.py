@@ -1,5 +1,6 @@
 """The format of FP8, FP4, int4 and int8 weights that stay packed."""
 
+import copy
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from ..parts import Binder
 from ..quantized.modules import PackedLinear
 from ..tracing import untraced
 from . import Linear
+from .projection import Projection
 
 _FEWEST_FP8_ROWS = 512  # fewer need narrower tiles, or a split of K, which cannot round a result
 
@@ -38,8 +40,27 @@ class Packed(Linear):
             found[self.names.index("order")] = modules[0].order
         return found
 
-    def gains_from_fp8(self, x: torch.Tensor) -> bool:
-        return x.numel() >= _FEWEST_FP8_ROWS * x.shape[-1] and _has_fp8_cores(x.get_device())
+    def joined_in_fp8(self, binder: Binder, gating: Projection, down: Projection) -> Any:
+        plain = (gating, down)
+        takes_fp8 = all(getattr(p.linear, "takes_fp8", False) and not p.adapters for p in plain)
+        # A shared expert is too narrow to gain from this.
+        if not takes_fp8 or not gating.is_gated or "shared_expert" in binder.path:
+            return None
+        gating = _for_many_rows(gating, binder, fp8_output=True)
+        joined = gating, _for_many_rows(down, binder, fp8_input=True)
+        return lambda x: joined if _gains_from_fp8(x) else plain
+
+
+def _for_many_rows(projection: Projection, binder: Binder, **parameters: Any) -> Projection:
+    """The same, through a kernel that has these further parameters."""
+    twin, entry = copy.copy(projection), projection.linear.entry(projection.entry) | parameters
+    entry.pop("early_loads", None)
+    twin.kernels = [binder.kernel(use=f"{', '.join(projection.names)}, for many rows", **entry)]
+    return twin
+
+
+def _gains_from_fp8(x: torch.Tensor) -> bool:
+    return x.numel() >= _FEWEST_FP8_ROWS * x.shape[-1] and _has_fp8_cores(x.get_device())
 
 
 @untraced

@@ -1,6 +1,5 @@
 """Linear layers of one input, with the norm before them and the gating or the add after them."""
 
-import copy
 from functools import partial
 from typing import Any
 
@@ -35,7 +34,7 @@ class Projection:
         """
         linears = [binder[name].bind(Linear) for name in names]
         self.linear, self.widths = linears[0], [linear.n for linear in linears]
-        self.n, self.k, self._names, self._alpha = sum(self.widths), linears[0].k, names, alpha
+        self.n, self.k, self.names, self._alpha = sum(self.widths), linears[0].k, names, alpha
         if len({(linear.k, linear.has_bias) for linear in linears}) > 1:
             raise UnsupportedError(f"its {', '.join(names)} differ in width or in their biases")
         entry: Entry = {"family": "gemm", "n": self.n, "k": self.k}
@@ -56,42 +55,35 @@ class Projection:
         elif alpha is not None:
             entry |= {"epilogue": "add"} | ({} if alpha == 1 else {"alpha": alpha})
 
-        self._split = None
+        self._split: Any = None
         if (ranks := sharded.ranks(binder[names[0]])) > 1:
             if split is None or adapted or any(linear.form for linear in linears):
                 raise UnsupportedError(f"no kernel takes shards of its {', '.join(names)}")
-            self._split, entry = split, split.entry(entry, self.members(binder.module), ranks)
-            binder.binding.is_sharded = True
+            self._split, binder.binding.is_sharded = sharded.part_in(binder).split(split), True
+            entry = self._split.entry(entry, self.members(binder.module), ranks)
         gates = self.adapters.gates if adapted else entry.get("epilogue", "").endswith("_mul")
-        self.is_gated, self._entry = gates, entry
+        self.is_gated, self.entry = gates, entry
         if self.is_fused:
             entry |= {"parts": len(names)} if len(names) > 3 else {}
-            self._kernels = [binder.kernel(use=", ".join(names), **self.linear.entry(entry))]
+            self.kernels = [binder.kernel(use=", ".join(names), **self.linear.entry(entry))]
         else:
-            self._linears, self._kernels = linears, []
+            self._linears, self.kernels = linears, []
             for name, linear in zip(names, linears, strict=True):
-                self._kernels.append(binder[name].kernel(**linear.entry(entry | {"n": linear.n})))
+                self.kernels.append(binder[name].kernel(**linear.entry(entry | {"n": linear.n})))
 
     def __call__(self, launch: Launch, module: Any, x: Any, last: Any = None) -> Any:
         """`x` may be a tuple with its scales. `last` is the norm's weight, or the residual."""
         inputs, others = x if isinstance(x, tuple) else (x,), () if last is None else (last,)
         members = self.members(module)
         if self._split is not None:
-            product = partial(launch, self._kernels[0])
+            product = partial(launch, self.kernels[0])
             return self._split.run(product, members, x, others, self._alpha)
         if self.is_fused:
-            y = launch(self._kernels[0], *inputs, *self.linear.operands(members), *others)
+            y = launch(self.kernels[0], *inputs, *self.linear.operands(members), *others)
         else:
-            launches = zip(self._kernels, self._linears, members, strict=True)
+            launches = zip(self.kernels, self._linears, members, strict=True)
             y = torch.cat([launch(k, x, *own.operands([m]), *others) for k, own, m in launches], -1)
         return y if self.adapters is None else self.adapters.add(launch, members, x, y, last)
 
-    def for_many_rows(self, binder: Binder, **parameters: Any) -> "Projection":
-        """The same, through a kernel that has these further parameters."""
-        twin, entry = copy.copy(self), self.linear.entry(self._entry) | parameters
-        entry.pop("early_loads", None)
-        twin._kernels = [binder.kernel(use=f"{', '.join(self._names)}, for many rows", **entry)]
-        return twin
-
     def members(self, module: Any) -> list[Any]:
-        return [module._modules[name] if name else module for name in self._names]
+        return [module._modules[name] if name else module for name in self.names]

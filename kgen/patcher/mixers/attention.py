@@ -19,6 +19,8 @@ from ..parts import Binder, tensor
 from ..state.kv_cache import KVCache
 from . import Mixer, Settings
 
+_SETTINGS = ("head_dim", "scaling", "layer_idx", "use_rope", "use_qk_norm")
+
 
 class Rope(NamedTuple):
     layer_type: str | None  # empty if all layers take the same, and None for no rotation
@@ -56,11 +58,7 @@ class Attention(Mixer):
         # Each GPU then has every head, since a shard cuts across them or a norm spans them.
         gathers = len(self.qkv) == 1 or self.qk_norm == "all"
         if (ranks := sharded.ranks(binder)) > 1 and not gathers:
-            if heads % ranks or (kv_heads % ranks and ranks % kv_heads):
-                counts = f"num_attention_heads = {heads} and num_key_value_heads = {kv_heads}"
-                raise UnsupportedError(f"{ranks} GPUs cannot share {counts} evenly")
-            # With more GPUs than key heads, each has a copy of one.
-            heads, kv_heads = heads // ranks, max(kv_heads // ranks, 1)
+            heads, kv_heads = sharded.part_in(binder).heads(heads, kv_heads, ranks)
             n = (heads * (1 + self.output_gate) + 2 * kv_heads) * head_dim
         self._qkv = Projection(binder, *self.qkv, norm=norm, split=sharded.Columns(gathers, n))
         self._o = Projection(binder, self.out, alpha=alpha, split=sharded.Rows(gathers))
@@ -90,14 +88,7 @@ class Attention(Mixer):
 
     def describe(self, binder: Binder, hidden: int, heads: int, kv_heads: int) -> dict[str, Any]:
         module, self.hidden = binder.module, hidden
-        binder.claim(
-            "head_dim",
-            "scaling",
-            "layer_idx",
-            "use_rope",
-            "use_qk_norm",
-            *filter(None, [self.soft_cap]),
-        )
+        binder.claim(*_SETTINGS, *filter(None, [self.soft_cap]))
         self.modeling, self.counts = sys.modules[type(module).__module__], (heads, *[kv_heads] * 2)
         self.head_dim = self.rotary_dim = module.head_dim
         queries = heads * (1 + self.output_gate)
@@ -117,10 +108,9 @@ class Attention(Mixer):
         has_window = self.windows == "all" or (self.windows and layer_type == "sliding_attention")
         # Where transformers lets SDPA run such a model at all, it leaves the cap out.
         cap = self.soft_cap and config._attn_implementation != "sdpa" and self.soft_cap
-        turned = layer_type if self.rope_by_layer_type else ""
-        kind = Rope(
-            turned if self.rotates(module) else None, self.rotary_dim, bool(self.query_scales)
-        )
+        table = layer_type if self.rope_by_layer_type else ""
+        turned = table if self.rotates(module) else None
+        kind = Rope(turned, self.rotary_dim, bool(self.query_scales))
         window = (has_window and config.sliding_window) or 0
         return Settings(window, kind, (cap and getattr(module, cap)) or 0.0)
 

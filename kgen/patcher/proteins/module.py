@@ -11,7 +11,9 @@ from torch import nn
 
 from ..errors import UnsupportedError
 from ..hf import guard
-from ..hf.swap import Declined, Swap
+from ..hf.guard.backward import backward_hooks
+from ..hf.recomputation import Recomputed
+from ..hf.swap import Declined
 from ..kernels import Found, Kernels, request
 from ..report import Patch
 from . import probing
@@ -41,7 +43,7 @@ class Call(NamedTuple):
     options: Options
 
 
-class PairModule(Swap):
+class PairModule(Recomputed):
     family: ClassVar[str]
     # The options that the projects have. What flags and chunks do in a module is probed.
     flags: ClassVar[Sequence[str]] = ()
@@ -89,7 +91,7 @@ class PairModule(Swap):
         reason = super().fallback_reason(module)
         if reason is None and self._backward:
             _, *parts = module.modules()
-            return guard.backward_hooks(*parts)
+            return backward_hooks(*parts)
         return reason
 
     def attempt(self, patch: Patch, module: Any, /, *arguments: Any, **keywords: Any) -> Any:

@@ -32,11 +32,8 @@ def parse(mixer: Attention, module: Any, x: torch.Tensor, given: dict[str, Any])
         for owner in (cache, *cache.layers[module.layer_idx : module.layer_idx + 1]):
             if not guard.has_stock_method(owner, "update"):  # it may read what `mix` leaves out
                 return "the update of its cache was replaced"
-    shape, dtypes = (
-        (*x.shape[1:2], mixer.rotary_dim // 2 * mixer.angle_copies),
-        (x.dtype, torch.float32),
-    )
-    fits = all(each.shape[1:] == shape and each.dtype in dtypes for each in cos_sin)
+    shape = (*x.shape[1:2], mixer.rotary_dim // 2 * mixer.angle_copies)
+    fits = all(t.shape[1:] == shape and t.dtype in (x.dtype, torch.float32) for t in cos_sin)
     if x.ndim != 3 or x.shape[2] != mixer.hidden or not fits:
         return "its input has the wrong shape"
     return Call(cos_sin, cache, given)
@@ -49,9 +46,8 @@ def mix(mixer: Attention, launch: Launch, module: Any, qkv: Any, call: Call) -> 
         v = v.contiguous()
     heads = mixer.prepared(launch, module, (q, k, v), *angles(mixer, q, call))
     q, k, v = (each.transpose(1, 2) for each in heads)
-    y, weights = attend(
-        mixer, module, mixer.cached(module, (q, k, v), call.cache, call.others), call
-    )
+    heads = mixer.cached(module, (q, k, v), call.cache, call.others)
+    y, weights = attend(mixer, module, heads, call)
     return torch.flatten(mixer.gated(y, qkv), 2), weights
 
 

@@ -41,16 +41,13 @@ def compare(mixer: Attention, module: Any, given: Any, mix: Any, value_dim: int)
     twin = probes.small(module, **given)
     cache = next(n for n in CACHE_NAMES if n in inspect.signature(type(twin).forward).parameters)
     registry = mixer.modeling.ALL_ATTENTION_FUNCTIONS._local_mapping
+    tables = 2 if mixer.is_positioned(module) else 0
     for x, gain in probes.trials(twin):
-        angles = probes.random(
-            2 * mixer.is_positioned(module), BATCH, TOKENS, mixer.rotary_dim // 2
-        )
+        angles = probes.random(tables, BATCH, TOKENS, mixer.rotary_dim // 2)
         cos_sin = tuple(angles.repeat(1, 1, 1, mixer.angle_copies))
         others = {"attention_mask": probes.random(BATCH, 1, TOKENS, TOKENS)}
-        others |= {
-            "position_ids": torch.tensor([_POSITIONS] * BATCH),
-            **mixer.probe_arguments(twin),
-        }
+        others["position_ids"] = torch.tensor([_POSITIONS] * BATCH)
+        others |= mixer.probe_arguments(twin)
         result = probes.random(BATCH, TOKENS, mixer.counts[0], value_dim) * gain
         theirs, ours = _Recorder(result), _Recorder(result)
         with mock.patch.dict(registry, {_NAME: theirs.attend}):
@@ -86,11 +83,9 @@ def probe_call(mixer: Attention, module: Any, given: Any, rotary: Callable[..., 
     options = {"scaling": scale, "dropout": 0.0} | ({"softcap": cap} if cap else {})
     got = mixer.modeling.eager_attention_forward(module, q, k, v, None, **options)[0]
     k, v = (each.repeat_interleave(groups, 1) for each in (k, v))
-    logits = [
-        Scaling(cap=cap or None).apply(q @ k.mT * scale),
-        *(s.view(1, -1, 1, 1) for s in sinks),
-    ]
-    weights = torch.cat(logits, -1).softmax(-1)[..., : len(mask)]
+    logits = Scaling(cap=cap or None).apply(q @ k.mT * scale)
+    logits = torch.cat([logits, *(each.view(1, -1, 1, 1) for each in sinks)], -1)
+    weights = logits.softmax(-1)[..., : len(mask)]
     probes.require_close("its attention", got.transpose(1, 2), weights @ v)
 
 

@@ -11,7 +11,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from ...parts import Table
 from ...quantized.modules import PackedWeight
-from .. import pretrained
+from .. import building
 from . import adapter, files, plain, quant_methods
 from .errors import CheckpointError, within
 from .filling import Filling
@@ -46,7 +46,7 @@ def _load(named: Repository, device: torch.device, dtype: torch.dtype | None, pa
         config = transformers.AutoConfig.from_pretrained(repository.folder, trust_remote_code=False)
     dtype = dtype or config.dtype or _stored_dtype(repository)
     with _building(table):
-        empty = pretrained.from_config(config, dtype, "meta")
+        empty = building.from_config(config, dtype, "meta")
     if quant_config and empty.dtype not in _HALVES:
         raise CheckpointError("is quantized, so it needs dtype=torch.float16 or torch.bfloat16")
     repository.table(GENERATION_CONFIG_NAME)  # transformers would pass over a damaged one

@@ -27,18 +27,16 @@ class BoundModel:
         # An adapter elsewhere, as on a vision tower, has no part in a step.
         self._paths = (context.part_of(model).backbone, "lm_head")
         adapters = self._adapters = context.adapters
-        binder = context.binder(
-            view := adapters.base_view(model, *self._paths) if adapters else model
-        )
+        view = adapters.base_view(model, *self._paths) if adapters else model
+        binder = context.binder(view)
         self.decoder, self.binding = binder.bind(Decoder), binder.binding
         self._adapted = adapters and adapters.adapted(view)
         weights, others = self.binding.tensors(view)
         context.require_plain(weights + others)
         uses = self.binding.kernels | self.binding.loop_kernels
         dtype = mixed_precision.computing_dtype(model, weights[0])
-        self.kernels = context.kernel_set(
-            uses, weights[0].dtype if isinstance(dtype, str) else dtype
-        )
+        dtype = weights[0].dtype if isinstance(dtype, str) else dtype
+        self.kernels = context.kernel_set(uses, dtype)
         wrappers = _TP_WRAPPERS if self.binding.is_sharded else ()
         self.watch = context.watch(view, self.binding, *wrappers, *guard.IDLE_HOOKS)
 
@@ -79,9 +77,8 @@ class BoundModel:
         for index, (part, layer) in enumerate(zip(decoder.layers, layers, strict=True)):
             if (module := part.mixer_of(layer)).layer_idx != index:
                 return "its layers were reordered"
-            by_kind[part.mixer.kind].append(
-                own := (part.mixer, module, part.mixer.settings(module))
-            )
+            own = (part.mixer, module, part.mixer.settings(module))
+            by_kind[part.mixer.kind].append(own)
             mixers += [own] * part.has_state
         for kind, alike in by_kind.items():
             if reason := adapter(kind, "loop").fallback_reason(alike):
@@ -103,10 +100,8 @@ class Rebinder:
     def inspect(self, patch: Patch, model: Any) -> Snapshot | str:
         found = self._inspect(self.bound, model)
         # Only a call that would fall back pays for this, and each layout is bound only once.
-        if (
-            isinstance(found, str)
-            and (layout := _layout(model, self._context.adapters)) != self._layout
-        ):
+        layout = isinstance(found, str) and _layout(model, self._context.adapters)
+        if layout and layout != self._layout:
             self._layout, bound = layout, self._bind(patch, model)
             # The last one that worked may serve a copy, or this model once its adapter is gone.
             if isinstance(self.bound, str) or not isinstance(bound, str):

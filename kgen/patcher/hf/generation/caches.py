@@ -12,13 +12,8 @@ from ...state.padding import Padding
 from .. import guard
 from ..context import OTHER_DTYPE, adapter
 
-_METHODS = (
-    "update",
-    "update_conv_state",
-    "update_recurrent_state",
-    "get_seq_length",
-    "get_mask_sizes",
-)
+_UPDATES = ("update", "update_conv_state", "update_recurrent_state")
+_METHODS = (*_UPDATES, "get_seq_length", "get_mask_sizes")
 
 
 def is_passed_in(cache: Any) -> bool:

@@ -67,9 +67,8 @@ def _small(model: Snapshot) -> Any:
         return small(module, config=config, **given)
 
     own, decoder, weight = model.backbone, model.decoder, probes.random(_TOKENS, HIDDEN)
-    children = decoder.stand_ins(own) | {
-        rope.name_in(own): model.rotary and configured(model.rotary)
-    }
+    children = decoder.stand_ins(own)
+    children[rope.name_in(own)] = model.rotary and configured(model.rotary)
     children[decoder.embedding] = small(model.embedding, weight=weight, padding_idx=None)
     children[decoder.final_norm] = small(getattr(own, decoder.final_norm), weight=weight[0] + 1)
     inner = configured(own, layers=torch.nn.ModuleList(map(small, own.layers)), **children)

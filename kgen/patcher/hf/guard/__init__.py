@@ -8,7 +8,6 @@ from .calls import CACHE_NAMES, autocast_dtype, context, dtypes, require_plain, 
 from .forwards import (
     IDLE_HOOKS,
     Transparent,
-    backward_hooks,
     forward_slot,
     has_stock_forward,
     require_unpatched,

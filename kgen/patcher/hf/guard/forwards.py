@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules import module as every_module
 
 from ...errors import UnsupportedError
 from . import hub
@@ -42,13 +41,6 @@ def watchers(module: Any, replaced: Sequence[str] = ()) -> str | None:
     if slot != "forward" and not _only_moves_inputs(module._hf_hook):
         return "accelerate offloads a module that is fused away"
     return None
-
-
-def backward_hooks(*fused: Any) -> str | None:
-    if every_module._global_backward_hooks or every_module._global_backward_pre_hooks:
-        return "a global hook is registered"
-    has_any = any(module._backward_hooks or module._backward_pre_hooks for module in fused)
-    return "a backward hook is on a module that is fused away" if has_any else None
 
 
 def _is_idle(hook: Any) -> bool:

@@ -5,9 +5,10 @@ They are read from the code that the kernel stands for, so no list of them can f
 
 import dis
 import functools
+import importlib
 import inspect
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -21,28 +22,20 @@ _LIBRARIES = ("torch", "transformers")
 _MATH = ("torch", "torch.nn.functional", "torch._C._nn", "torch.special", "torch.linalg")
 # A swap still calls the first. The others only look for tensor subclasses.
 _HARMLESS = ("eager_attention_forward", "has_torch_function", "handle_torch_function")
-_EXPERTS_FUNCTIONS = ("auto", "grouped_mm", "batched_mm")
 
 
 class Functions:
-    """These functions of a Python module, and the ones that they call."""
-
-    def __init__(self, owner: ModuleType | None = None, names: Sequence[str] = ()) -> None:
+    def __init__(self) -> None:
         self._watched: list[tuple[Any, str, Any]] = []
         self._cached: list[tuple[Any, str, Any]] = []
-        self._registered: list[tuple[Any, str, Any]] = []
-        for name in names:
-            function = inspect.unwrap(undecorated(getattr(owner, name)))
-            if getattr(function, "__globals__", None) is not vars(owner):
-                raise UnsupportedError(f"{name} was replaced")
-            self._add(owner, name)
+        self.registered: list[tuple[Any, str, Any]] = []
 
     def change(self) -> str | None:
         # torch 2.11 cannot trace a comparison of cached functions, so a graph has no guard on them.
         for owner, name, function in self._watched + self._cached * (not is_compiling()):
             if getattr(owner, name) is not function:
                 return f"{name} was replaced"
-        for registry, name, function in self._registered:
+        for registry, name, function in self.registered:
             if registry[name] is not function:
                 return f"the experts' {name} function was replaced"
         return None
@@ -52,8 +45,8 @@ class Functions:
         for name, method in methods_of(kind):
             if name == "forward" or not is_model:
                 self._add_calls_of(method)
-        if hasattr(kind, "_apply_gate"):
-            self._add_experts_functions()
+        if hasattr(kind, "_apply_gate"):  # only a folder with experts has this module
+            importlib.import_module(".experts", __package__).add_functions(self)
 
     def _add_calls_of(self, function: Any) -> None:
         function = inspect.unwrap(function)
@@ -64,26 +57,16 @@ class Functions:
             if first is None:
                 # A method of something that is not known yet, which is most likely a tensor.
                 if not attributes[0].startswith("_"):
-                    self._add(torch.Tensor, attributes[0])
+                    self.add(torch.Tensor, attributes[0])
                 continue
             owner, name = home, first
             while attributes and isinstance(inner := getattr(owner, name, None), ModuleType):
                 owner, name = inner, attributes.pop(0)
             if (owner is home or owner.__name__ in _MATH) and not name.startswith(_HARMLESS):
-                self._add(owner, name)
+                self.add(owner, name)
 
-    def _add_experts_functions(self) -> None:
-        """transformers looks these up by the name in a config."""
-        home = sys.modules["transformers.integrations.moe"]
-        registry = home.ALL_EXPERTS_FUNCTIONS
-        for name in (name for name in _EXPERTS_FUNCTIONS if name in registry):
-            stock = f"{name}_experts_forward"
-            if registry[name] is not getattr(home, stock):
-                raise UnsupportedError(f"the experts' {name} function was replaced")
-            self._registered.append((registry, name, registry[name]))
-            self._add(home, stock)
-
-    def _add(self, owner: Any, name: str) -> None:
+    def add(self, owner: Any, name: str) -> None:
+        """This function of a Python module, and the ones that it calls."""
         function = getattr(owner, name, None)
         if not callable(function) or isinstance(function, type):
             return

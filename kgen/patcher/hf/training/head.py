@@ -17,8 +17,11 @@ from ...kernels import request
 from ...report import Patch
 from .. import fsdp
 from ..context import Context
-from ..guard import Functions, backward_hooks, forward_slot, require_stock
+from ..guard import Functions, forward_slot, require_stock
+from ..guard.backward import backward_hooks
+from ..guard.functions import undecorated
 from ..swap import Declined, Forward
+from . import listing
 from .probe import IGNORED, probe
 from .swap import TrainingSwap, computing_dtype, name_of
 
@@ -58,7 +61,11 @@ class HeadAndLoss(TrainingSwap):
         self._kernels, self._request = context.kernels, request("linear_cross_entropy", **entry)
         losses = sys.modules["transformers.loss.loss_utils"]
         self._stock_loss, self._stock_head = losses.ForCausalLMLoss, nn.Linear.forward
-        self._functions = Functions(losses, ["ForCausalLMLoss"])
+        loss = inspect.unwrap(undecorated(self._stock_loss))
+        if getattr(loss, "__globals__", None) is not vars(losses):
+            raise UnsupportedError("ForCausalLMLoss was replaced")
+        self._functions = Functions()
+        self._functions.add(losses, "ForCausalLMLoss")
         self._functions.add_calls_of_module(nn.Linear)
         context.probe(model, self._decoder, partial(probe, self._scaling, self._stock_loss))
         from .outputs import OutputWithoutLogits  # it needs transformers
@@ -77,7 +84,7 @@ class HeadAndLoss(TrainingSwap):
     ) -> Any:
         """A trainer like TRL's calls this itself, and never the model's forward with labels."""
         if backbone.training and _scope.head is None:
-            patch.list_as_left(self.name, "its caller computes the loss outside its forward")
+            listing.as_left(patch, self.name, "its caller computes the loss outside its forward")
         return type(backbone).forward(backbone, *given, **keywords)
 
     def serve(self, patch: Patch, model: Any, /, *arguments: Any, **keywords: Any) -> Any:

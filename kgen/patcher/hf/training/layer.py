@@ -12,6 +12,7 @@ from ..context import Context, adapter
 from ..guard import autocast_dtype
 from ..layers import Arguments, checkpoints_itself
 from ..swap import Declined
+from . import listing
 from .swap import TrainingSwap, tensors, with_backward
 
 
@@ -28,7 +29,7 @@ class WholeLayer(TrainingSwap):
 
     def count_fallback(self, patch: Patch, module: Any, reason: str) -> None:
         """Its modules then take their own kernels, and count their own fallbacks."""
-        patch.list_as_left(self.name, reason)
+        listing.as_left(patch, self.name, reason)
 
     def fallback_reason(self, module: Any) -> str | None:
         return super().fallback_reason(module) or checkpoints_itself(module)
@@ -48,7 +49,7 @@ class WholeLayer(TrainingSwap):
             return Declined(call)
         if isinstance(found := self._kernels.found(x.dtype), str):
             return Declined(found)
-        patch.list_as_running(self.name, names_of(found), with_parts=True)
+        listing.as_running(patch, self.name, names_of(found), with_parts=True)
         launch = launcher(found, patch.count_call)
         projected = layer.project(launch, module, x)
         mixed = self._adapter.mix(layer.mixer, launch, inner, projected, call)[0]

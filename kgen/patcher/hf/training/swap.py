@@ -12,7 +12,10 @@ from ...parts import Binding
 from ...report import Patch
 from .. import fsdp, guard
 from ..context import OTHER_DTYPE, Context
-from ..swap import Declined, Swap
+from ..guard.backward import backward_hooks
+from ..recomputation import Recomputed
+from ..swap import Declined
+from . import listing
 
 _WITHOUT_BACKWARD = {
     "moe": "experts",
@@ -60,7 +63,7 @@ def name_of(kernels: Kernels, wanted: str, dtype: torch.dtype, *others: str) -> 
     return kernels.require(wanted, **dict.fromkeys(("dtype", *others), dtype)).name
 
 
-class TrainingSwap(Swap):
+class TrainingSwap(Recomputed):
     """Its weights may be anywhere when it is made, since a trainer moves and shards them later."""
 
     def watch_over(self, module: Any, context: Context, binding: Binding, **options: bool) -> None:
@@ -71,10 +74,10 @@ class TrainingSwap(Swap):
         if reason := super().fallback_reason(fsdp.unwrapped(module)):
             return reason
         fused = self._binding.paths.modules(module)[1:]
-        return guard.backward_hooks(*fused) or self._binding.fallback_reason(module)
+        return backward_hooks(*fused) or self._binding.fallback_reason(module)
 
     def count_fallback(self, patch: Patch, module: Any, reason: str) -> None:
-        patch.list_as_left(self.name, reason)
+        listing.as_left(patch, self.name, reason)
         patch.count_fallback(module, reason)
 
     def launch(self, patch: Patch, kernel: Found | str, _: str, /, *arguments: Any) -> Any:
@@ -82,5 +85,5 @@ class TrainingSwap(Swap):
         if isinstance(kernel, str):
             return Declined(kernel)
         patch.count_call(kernel.name)
-        patch.list_as_running(self.name, kernel.name)
+        listing.as_running(patch, self.name, kernel.name)
         return kernel.run(*arguments)
