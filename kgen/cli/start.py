@@ -69,17 +69,19 @@ def init(
     else:
         drafter = config.read(assistant, dtype) if assistant else None
         options = (tp or 1, trains, fallbacks, paged, lora_rank, speculative, drafter)
-        entries, architectures, left = _plan(model, dtype, revision, *options)
+        entries, architectures, left, missing = _plan(model, dtype, revision, *options)
         path = starter.write_manifest(Path.cwd(), entries, target, architectures)
         if left:
             click.echo(f"left without kernels: {', '.join(left)}")
+        for section in missing:
+            click.echo(section)
     click.echo(f"wrote {common.shown(path)}; next: kgen render && kgen verify")
 
 
 def _plan(
     source: str, dtype: str | None, revision: str | None, ranks: int, trains: bool, *others: Any
-) -> tuple[Sequence[starter.Entry], Sequence[str], Sequence[str]]:
-    """The entries, the architectures, and what gets no kernel."""
+) -> tuple[Sequence[starter.Entry], Sequence[str], Sequence[str], Sequence[str]]:
+    """The entries, the architectures, what gets no kernel, and the classes without a part."""
     # A checkout of a protein model may have its name, but no config.json.
     protein = None if files.exists(Path(source, "config.json")) else proteins.named(source, dtype)
     if protein is not None and revision:
@@ -92,7 +94,7 @@ def _plan(
             return kernels.plan(document, Path.cwd(), kernels.Options(ranks, trains, *others))
     if ranks > 1 or any(others[1:]):
         raise KgenError(f"--tp, --paged, --lora and --speculative are not for {source}")
-    return proteins.entries(protein, trains), [], [_BEYOND_PAIRS]
+    return proteins.entries(protein, trains), [], [_BEYOND_PAIRS], []
 
 
 @click.command()

@@ -72,6 +72,8 @@ FEATURES: dict[str, Callable[[Folder], bool]] = {
     "hf.modules.projections": lambda f: "layer" in f.modules and f.has_single_gemms,
     "hf.modules.norms": lambda f: f.has("rmsnorm", "layernorm", without=("backward", "epilogue")),
     "hf.modules.linears": lambda f: f.has_single_gemms,
+    "hf.missing": lambda f: "decoder" not in f.modules and f.has_single_gemms,
+    "hf.fitting": lambda f: False,  # a folder has no other architectures to try
 }
 
 

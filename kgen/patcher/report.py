@@ -17,6 +17,7 @@ class Patch:
     def __init__(self, strict: bool = False, error: type[Exception] = ValueError) -> None:
         self.swapped: dict[str, str] = {}  # the kernel that now runs there
         self.left: dict[str, str] = {}  # the reason
+        self.missing: list[Any] = []  # for each model, the classes that no part stands for
         self.calls: Counter[str] = Counter()  # by kernel
         self.fallbacks: Counter[str] = Counter()  # calls that took the original path, by reason
         self.checks: Counter[int] = Counter()  # of drafts, by the tokens that a row gained
@@ -49,7 +50,7 @@ class Patch:
         if checks := self.checks.total():
             tokens = sum(gained * count for gained, count in self.checks.items())
             lines.append(f"{tokens / checks:.2f} tokens accepted for each of {checks} checks")
-        return "\n".join(lines)
+        return "\n".join([*lines, *map(str, self.missing)])
 
     def count_call(self, kernel: str) -> None:
         tracing.call(self.handle, "_count", "calls", kernel)

@@ -31,7 +31,7 @@ from kgen.runtime import features
 from kgen.specs import spec
 from kgen.workspace.starter import Entry
 
-_WHOLE = ("hf.modules.own", "hf.generation.generate", "hf.layers")
+_WHOLE = ("hf.modules.own", "hf.generation.generate", "hf.layers", "hf.missing", "hf.fitting")
 _SINGLE = tuple(name for name in FEATURES if name.startswith(("hf.modules.", "hf.recurrent.")))
 
 
@@ -39,6 +39,7 @@ class Plan(NamedTuple):
     entries: Sequence[Entry]
     architectures: Sequence[str] = ()
     left: Sequence[str] = ()  # what gets no kernel
+    missing: Sequence[str] = ()  # the sections of the report on classes without a part
 
 
 class Options(NamedTuple):
@@ -116,7 +117,7 @@ def plan(document: Document, root: Path, options: Options) -> Plan:
     modules = [module for each in models for module in each.modules()]
     used = [name for name, t in tables.items() if any(find(t, m) for m in modules)]
     entries = [Entry("; ".join(uses), keys) for uses, keys in run.entries.values()]
-    return Plan(entries, used, left)
+    return Plan(entries, used, left, [str(each) for each in whole.missing])
 
 
 class _DryRun(Context):
