@@ -59,6 +59,7 @@ class _Lora(NamedTuple):
 
 
 _PEFTS_DEFAULT = r".*\.(q_proj|v_proj|qkv_proj)"
+_ALL_THAT_SERVE = r"(?!.*\.(kv_b_proj|router\.proj)$).*"  # those two must stay plain weights
 
 
 def plan(document: Document, root: Path, options: Options) -> Plan:
@@ -93,7 +94,8 @@ def plan(document: Document, root: Path, options: Options) -> Plan:
     models, speculative = [model], speculative or assistant is not None
     if paged or lora_rank or speculative:
         # LoRA may be on every projection of the layers, or on those that peft takes by default.
-        loras = [_Lora(lora_rank, names) for names in (".*", _PEFTS_DEFAULT)] if lora_rank else []
+        patterns = (_ALL_THAT_SERVE, _PEFTS_DEFAULT)
+        loras = [_Lora(lora_rank, names) for names in patterns] if lora_rank else []
         try:
             if "generate" not in whole.swapped:
                 raise UnsupportedError(whole.left.get("generate", "it does not generate"))

@@ -171,3 +171,24 @@ def test_it_reads_what_transformers_saves(model_type, kgen):
     transformers.AutoConfig.for_model(model_type, num_hidden_layers=1).save_pretrained(".")
     assert kgen("init", "--model", "config.json").exit_code == 0
     assert any(name.startswith("gemm") for name in names())
+
+
+def test_a_multimodal_config_need_not_name_its_class(kgen):
+    """transformers maps this one to its text model."""
+    config = {"model_type": "qwen3_5", "text_config": {"num_hidden_layers": 4}}
+    assert "all but its language model" in init(kgen, config).stdout
+    assert any(name.startswith("gated_delta_net") for name in names())
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "start"),
+    [
+        ("gemma4_unified_text", "--training", "linear_cross_entropy"),
+        ("gemma4_text", "--lora=2", "lora"),
+        ("deepseek_v3", "--lora=2", "lora"),
+    ],
+)
+def test_options_pass_over_what_no_kernel_serves(name, option, start, current_model, kgen):
+    current_model(name).config.save_pretrained(".")
+    assert kgen("init", "--model", "config.json", option).exit_code == 0
+    assert any(each.startswith(start) for each in names())

@@ -30,7 +30,8 @@ def test_both_name_the_classes_as_the_docs_show(tiny_model, kgen):
 
 
 def test_a_class_that_computes_something_else_gets_no_hint(tiny_model):
-    lines = missing(library.patch(tiny_model("cohere", num_hidden_layers=1)))
+    model = tiny_model("cohere", num_hidden_layers=1)
+    lines = missing(library.patch(model))
     assert "model.layers.*.input_layernorm: CohereLayerNorm" in lines
     assert "model.layers.*.mlp: CohereMLP; try the part of LlamaMLP" in lines
     assert "model.layers.*: CohereDecoderLayer" in lines

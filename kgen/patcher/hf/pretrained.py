@@ -26,9 +26,12 @@ def load(source: Any, device: Any, dtype: torch.dtype | None, revision: str | No
 def class_of(config: Any) -> Any:
     """The one that it names, or else one that generates if there is any."""
     named = (getattr(transformers, name, None) for name in config.architectures or ())
-    own = [kind for kind in named if getattr(kind, "config_class", None) is type(config)]
     tasks = ("MODEL_FOR_CAUSAL_LM", "MODEL_FOR_IMAGE_TEXT_TO_TEXT", "MODEL")
     mappings = (getattr(transformers, f"{task}_MAPPING") for task in tasks)
-    for kind in own or (each[type(config)] for each in mappings if type(config) in each):
-        return kind[0] if isinstance(kind, tuple | list) else kind
+    mapped = (each[type(config)] for each in mappings if type(config) in each)
+    kinds = [kind[0] if isinstance(kind, tuple | list) else kind for kind in mapped]
+    # A multimodal config may map to its text model, which cannot be built from it.
+    own = [kind for kind in (*named, *kinds) if getattr(kind, "config_class", None) is type(config)]
+    for kind in own or kinds:
+        return kind
     raise ValueError(f"transformers has no model of the type {config.model_type}")

@@ -71,9 +71,9 @@ class Rope(TrainingSwap):
         self._mixer, config = binder.part(Attention), module.config
         if self._mixer.output_gate:
             raise UnsupportedError("its output has a gate, so its norms take kernels of their own")
-        # By its config, since an adapter or a shard may hide the sizes of its weights.
-        heads = (config.num_attention_heads, config.num_key_value_heads)
-        self._mixer.bind_rope(binder, config.hidden_size, *heads)
+        # By its settings, since an adapter or a shard may hide the sizes of its weights.
+        heads, groups = config.num_attention_heads, module.num_key_value_groups
+        self._mixer.bind_rope(binder, config.hidden_size, heads, heads // groups)
         self.parts, self._arguments = self._mixer.norms, Arguments(module)
         (self._request,) = with_backward(binder.binding.kernels).values()
         self.watch_over(module, context, binder.binding)
