@@ -183,7 +183,7 @@ def test_a_multimodal_config_need_not_name_its_class(kgen):
 @pytest.mark.parametrize(
     ("name", "option", "start"),
     [
-        ("gemma4_unified_text", "--training", "linear_cross_entropy"),
+        ("gemma4_unified_text", "--training", "rmsnorm"),
         ("gemma4_text", "--lora=2", "lora"),
         ("deepseek_v3", "--lora=2", "lora"),
     ],
