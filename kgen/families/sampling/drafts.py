@@ -46,7 +46,7 @@ class DraftsHarness(SamplingHarness):
         return (drafts == choices[:-1]).cumprod(0).sum(0)
 
     def usual_values(self, recipe: Recipe) -> Mapping[str, Values]:
-        own = {"p": _probabilities, "q": _probabilities, "uniform": _uniform}
+        own: dict[str, Values] = {"p": _probabilities, "q": _probabilities, "uniform": _uniform}
         if recipe.signature.name == "accepted":
             own = dict.fromkeys(("drafts", "choices"), kinds.integers(0, 2))
         return {**super().usual_values(recipe), **own}
