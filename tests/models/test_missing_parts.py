@@ -72,6 +72,7 @@ def test_a_vendored_folder_names_them_without_hints(tiny_model, kgen, vendored):
     [
         ("gpt2", "transformer.h.*.attn: GPT2Attention"),
         ("mamba", "backbone.layers.*.mixer: MambaMixer"),
+        ("modernbert-decoder", "model.layers.*: ModernBertDecoderLayer"),
         ("llava", "the model: LlavaForConditionalGeneration"),
     ],
 )

@@ -49,11 +49,15 @@ def _is_decoder(model: Any) -> bool:
 def _layers(model: Any) -> Any:
     """The list with the most weights, in the language model if it has towers beside that."""
     try:
-        modules = model.get_decoder().modules()
-    except AttributeError:  # a model's own code may have made this something else
-        modules = model.modules()
-    lists = (each for each in modules if isinstance(each, nn.ModuleList))
+        lists = _lists(model.get_decoder())
+    except AttributeError:  # from a model's own code
+        lists = []
+    lists = lists or _lists(model)  # some call their head the decoder
     return max(lists, key=lambda each: sum(p.numel() for p in each.parameters()), default=())
+
+
+def _lists(module: Any) -> list[nn.ModuleList]:
+    return [each for each in module.modules() if isinstance(each, nn.ModuleList)]
 
 
 def _without_parts(module: Any, table: Table) -> Iterator[nn.Module]:

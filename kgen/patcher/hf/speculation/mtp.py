@@ -10,7 +10,7 @@ from torch import nn
 from ...engine import Snapshot
 from ...parts import Table
 from ...rope import name_in
-from .. import pretrained
+from .. import building
 from ..checkpoints import files, loading, quant_methods
 from ..checkpoints.errors import CheckpointError, within
 from ..checkpoints.repository import CONFIG, Repository
@@ -52,7 +52,7 @@ def build(backbone: Any, dtype: torch.dtype, device: str) -> Any:
     }.items():
         own |= {} if getattr(config, name, None) is None else {name: value}
     vars(config).update(own, num_hidden_layers=1)
-    layer = pretrained.from_config(config, dtype, device)
+    layer = building.from_config(config, dtype, device)
     layer.fusion = _fusion(layer)
     return layer
 
