@@ -177,10 +177,10 @@ class Rounds:
         shape = (self._drafter.most + 1, len(self.lengths), model.decoder.head.k)
         return self._workspace.tensor("checked", model.dtype, *shape)
 
-    def _running_lengths(self) -> torch.Tensor:
+    def _running_lengths(self) -> Any:
         return self._lengths.masked_fill(self._lengths >= self._limits, _ENDED)
 
-    def _places(self, count: int) -> torch.Tensor:
+    def _places(self, count: int) -> Any:
         return self._lengths + torch.arange(count, device=self._lengths.device)[:, None]
 
 

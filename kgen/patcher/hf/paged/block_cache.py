@@ -30,7 +30,7 @@ def read(cache: Any, model: Snapshot, paged: PagedDecoder) -> "BlockCache | str"
     except (AttributeError, ValueError):
         return "this release of transformers has another paged cache"
     for mixer, state in zip(paged.mixers, blocks.states, strict=True):
-        own = mixer.new_pages(0, model.like).tensors[0]
+        own = mixer.new_pages(0, model.like, undone=0).tensors[0]
         if any((t.shape[1:], t.dtype) != (own.shape[1:], own.dtype) for t in state.tensors):
             return "its cache is not in the shape that its layers write"
     return blocks
