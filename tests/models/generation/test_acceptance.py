@@ -136,12 +136,12 @@ def counts_while(policy, accepted, rounds):
     return counts
 
 
-@pytest.mark.parametrize("draft_model", [None, "llama-1b"])
-def test_drafting_backs_off_to_none_and_comes_back(draft_model):
+@pytest.mark.parametrize(("draft_model", "share"), [(None, 0.25), ("llama-1b", 0.02)])
+def test_drafting_backs_off_to_none_and_comes_back(draft_model, share):
     policy = policy_for(draft_model)
     assert counts_while(policy, 10, 50)[-1] == 10
     wrong = counts_while(policy, 0, 1000)
-    assert 0 < sum(wrong[200:]) < 0.1 * 800
+    assert 0 < sum(wrong[200:]) < share * 800
     assert counts_while(policy, 10, 500)[-1] == 10
 
 

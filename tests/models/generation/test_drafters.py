@@ -169,6 +169,7 @@ def test_gemmas_assistant_reads_the_targets_caches(
 def test_a_vendored_folder_drafts_in_every_way(
     tiny_model, request, vendored, tmp_path, device, monkeypatch
 ):
+    monkeypatch.setattr("kgen.patcher.mixers.paged_kv.PAGE_SIZE", 128)  # as in the folder's copy
     command = request.getfixturevalue("kgen")
     plain, assistant = tiny_model("qwen3_5_text", **HYBRID), tiny_model(num_hidden_layers=1)
     width, last = plain.config.hidden_size, "model.layers.1."
