@@ -85,7 +85,8 @@ def bench(
         if workloads:
             return bench_serving.run(document, workloads, without, as_json, plot_path, timeout)
         whole = ModelJob(document, batches, context, tokens, without, accepted)
-        return (bench_drafts if accepted else bench_model).run(whole, as_json, timeout)
+        run = bench_drafts.run if accepted else bench_model.run
+        return run(whole, as_json, timeout)
     if dtype is not None or workloads or accepted:
         raise KgenError("--accepted, --dtype and --workload are for a model; name one with --model")
     kernels = project.select_on_disk(manifest_path, names)

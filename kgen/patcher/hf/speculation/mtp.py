@@ -42,7 +42,7 @@ class _Renamed(NamedTuple):
 def build(backbone: Any, dtype: torch.dtype, device: str) -> Any:
     """With random weights, and a vocabulary of one token until it is `tied`."""
     config = copy.deepcopy(backbone.config)
-    own = {"vocab_size": 1, "tie_word_embeddings": False, "architectures": None}
+    own: dict[str, Any] = {"vocab_size": 1, "tie_word_embeddings": False, "architectures": None}
     own |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
     for name, value in {
         "layer_types": ["full_attention"],
@@ -76,7 +76,7 @@ def load(module: Any, target: Snapshot, parts: Table) -> Any:
                 raise CheckpointError(f"its MTP layer has no plain {name} of {[*weight.shape]}")
             weight.copy_(found.read())
         for name in ("model.embed_tokens.weight", "lm_head.weight"):
-            norm = tensors.get("model.norm.weight", found)  # any row of the right width
+            norm: Any = tensors.get("model.norm.weight", found)  # any row of the right width
             tensors[name] = norm._replace(name=name, shape=(1, *norm.shape), handle=_Row(norm))
         quant_config = quant_methods.of_config(table, repository.table)
         layer, filling = loading.unpacked_part(bare, tensors, quant_config, parts)
