@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from support import edit
+import pytest
+from support import assert_passes_cases, edit
 
+from kgen.kit.compare import MismatchError
 from kgen.verify.job import Options, Reached, perform
 from kgen.verify.report import Check
 from kgen.verify.verifier import plan
@@ -36,6 +38,14 @@ def assert_caught(mutant, write_kernel, worker):
         edit(kernel.path, old, new)
     failure = next(interpreted_failures(kernel, worker), "it passed")
     assert mutant.symptom in failure, failure
+
+
+def assert_a_case_tells(kernel, device, case, old, new):
+    """The file passes that case as it is, and fails it once it is edited."""
+    assert_passes_cases(kernel, device, case)
+    edit(kernel.path, old, new)
+    with pytest.raises(MismatchError):
+        assert_passes_cases(kernel, device, case)
 
 
 def assert_passes_on_every_seed(kernel, worker):

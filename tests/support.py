@@ -42,6 +42,15 @@ def assert_keeps_its_contract(kernel, device):
             promise.check(module, Tensors(device))
 
 
+def assert_passes_cases(kernel, device, *names):
+    """Likewise, only the cases of these names."""
+    module = loader.load_file(kernel.path)
+    harness = kernel.spec.family.harness(kernel.spec.parameters)
+    found = {case.name.partition(", at ")[0]: case for case in harness.cases([])}
+    for case in (found[name] for name in names):
+        cases.check(case, module, cases.expect(case, harness.reference(), device, 0), device, 0)
+
+
 def assert_refused(result, *words):
     """One line on stderr that holds these words, and exit status 2."""
     assert result.exit_code == 2, result.output

@@ -3,7 +3,13 @@
 from itertools import product
 
 import pytest
-from support import assert_keeps_its_contract, assert_passes_ruff, assert_refused
+from mutation import assert_a_case_tells
+from support import (
+    assert_keeps_its_contract,
+    assert_passes_cases,
+    assert_passes_ruff,
+    assert_refused,
+)
 
 FUSED = {"family": "decode_attention", "append": True}
 VARIANTS = {
@@ -107,3 +113,36 @@ def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
 )
 def test_parameters_that_contradict_each_other_are_refused(options, word, kgen):
     assert_refused(kgen("render", *options.split()), word)
+
+
+SINKS = FUSED | {"heads": 2, "kv_heads": 1, "head_dim": 16, "rope": "halves", "sinks": True}
+NORMED = SINKS | {"sinks": False, "qk_norm": "head"}
+# What Gemma 4, Muse and gpt-oss need, each with the cases that reach what it has of its own.
+OPTIONS = {
+    "Gemma 4's widest": (NORMED | {"head_dim": 512, "k_eq_v": True, "v_norm": True}, "normal"),
+    "another layer's cache": (NORMED | {"append": False}, "a cache that has wrapped around"),
+    "gates last": (
+        NORMED | {"weightless_norm": True, "output_gate": True, "gates_last": True},
+        "normal",
+    ),
+    "sinks": (SINKS, "rows of no token and of one", "a window"),
+}
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("name", OPTIONS)
+def test_an_option_passes_its_cases(name, write_kernel, device):
+    entry, *cases = OPTIONS[name]
+    assert_passes_cases(write_kernel(**entry), device, *cases)
+
+
+@pytest.mark.slow
+@pytest.mark.kernels
+@pytest.mark.parametrize("name", OPTIONS)
+def test_an_option_verifies(name, write_kernel, assert_verifies):
+    assert_verifies(write_kernel(**OPTIONS[name][0]))
+
+
+def test_a_sink_in_each_split_is_caught(write_kernel, device):
+    old, new = "if split == 0:  # so", "if split >= 0:  # so"
+    assert_a_case_tells(write_kernel(**SINKS), device, "a long row", old, new)

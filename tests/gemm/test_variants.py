@@ -3,7 +3,7 @@
 from itertools import product
 
 import pytest
-from support import assert_passes_ruff, assert_refused
+from support import assert_passes_cases, assert_passes_ruff, assert_refused
 
 EPILOGUES = ("none", "gelu", "silu", "silu_mul", "add", "gelu_tanh_mul")
 
@@ -119,3 +119,29 @@ def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
 )
 def test_parameters_that_contradict_each_other_are_refused(options, word, kgen):
     assert_refused(kgen("render", *options.split()), word)
+
+
+UNGATED = {"family": "gemm", "n": 20, "k": 40, "bias": True}
+# Activations without a gate, each with the cases that reach what it has of its own.
+OPTIONS = {
+    "squared ReLU": (UNGATED | {"epilogue": "relu2"}, "one row", "NaN and infinity in 70 rows"),
+    "GELU by tanh": (UNGATED | {"epilogue": "gelu_tanh"}, "one row", "large values"),
+    "squared ReLU's gradient": (
+        UNGATED | {"epilogue": "relu2", "backward": True},
+        "gradients: normal",
+    ),
+}
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("name", OPTIONS)
+def test_an_option_passes_its_cases(name, write_kernel, device):
+    entry, *cases = OPTIONS[name]
+    assert_passes_cases(write_kernel(**entry), device, *cases)
+
+
+@pytest.mark.slow
+@pytest.mark.kernels
+@pytest.mark.parametrize("name", OPTIONS)
+def test_an_option_verifies(name, write_kernel, assert_verifies):
+    assert_verifies(write_kernel(**OPTIONS[name][0]))

@@ -4,13 +4,22 @@ from itertools import product
 
 import pytest
 import torch
-from support import assert_keeps_its_contract, assert_passes_ruff, assert_refused
+from mutation import assert_a_case_tells
+from support import (
+    assert_keeps_its_contract,
+    assert_passes_cases,
+    assert_passes_ruff,
+    assert_refused,
+)
 
 from kgen.kit.tensors import Tensors
 
 SMALL = {"family": "moe", "hidden_size": 96, "intermediate_size": 64, "experts": 4, "top_k": 2}
 RAGGED = SMALL | {"hidden_size": 44, "intermediate_size": 21, "experts": 5, "top_k": 3}
 ORDERED = SMALL | {"weights": "int4", "act_order": True}
+GIVEN = SMALL | {"routing": "given"}
+CLAMPED = GIVEN | {"activation": "clamped_swiglu", "bias": True}
+FEW_AND_GROUPED = ("1 tokens alone", "9 tokens alone")
 VARIANTS = {
     "ragged, shared": RAGGED | {"shared_expert": True, "renormalize": True},
     "int4 with zeros": SMALL | {"weights": "int4", "group_size": 64, "zero_points": True},
@@ -113,3 +122,34 @@ def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
 def test_parameters_that_contradict_each_other_are_refused(options, word, kgen):
     sizes = "--hidden-size 64 --intermediate-size 24 --experts 4 --top-k 2"
     assert_refused(kgen("render", "moe", *sizes.split(), *options.split()), word)
+
+
+# Experts beyond Mixtral's, each with the cases that reach what it has of its own.
+OPTIONS = {
+    "gpt-oss": (CLAMPED | {"layout": "transposed"}, "large values"),
+    "MXFP4": (CLAMPED | {"layout": "interleaved", "weights": "mxfp4"}, *FEW_AND_GROUPED),
+    "NVFP4, no gate": (GIVEN | {"activation": "relu2", "weights": "nvfp4"}, *FEW_AND_GROUPED),
+    "GeGLU": (RAGGED | {"routing": "given", "activation": "gelu_tanh", "dtype": "fp16"}, "normal"),
+}
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("name", OPTIONS)
+def test_an_option_passes_its_cases(name, write_kernel, device):
+    entry, *cases = OPTIONS[name]
+    assert_passes_cases(write_kernel(**entry), device, *cases)
+
+
+@pytest.mark.slow
+@pytest.mark.kernels
+@pytest.mark.parametrize("name", OPTIONS)
+def test_an_option_verifies(name, write_kernel, assert_verifies):
+    assert_verifies(write_kernel(**OPTIONS[name][0]))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("gate > LIMIT, LIMIT", "gate > LIMIT, gate"), ("(up + 1)", "up")]
+)
+def test_a_wrong_clamped_gate_is_caught(old, new, write_kernel, device):
+    kernel = write_kernel(**OPTIONS["MXFP4"][0], limit=0.5)
+    assert_a_case_tells(kernel, device, "1 tokens alone", old, new)

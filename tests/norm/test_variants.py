@@ -3,7 +3,7 @@
 from itertools import product
 
 import pytest
-from support import assert_passes_ruff
+from support import assert_passes_cases, assert_passes_ruff
 
 VARIANTS = {
     "one column": {"family": "rmsnorm", "hidden_size": 1},
@@ -60,3 +60,10 @@ def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
         if kind.get("residual") != "inplace" or not options.keys() & {"out_dtype", "coerce"}:
             write_kernel(**kind, **options, hidden_size=size, targets=targets, name=f"k{number}")
     assert_passes_ruff(tmp_path)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("size", [100, 96, 17_000], ids=["whole", "chunks", "a loop"])
+def test_a_scale_after_the_add(size, write_kernel, device):
+    kernel = write_kernel("rmsnorm", hidden_size=size, epilogue="add_scale")
+    assert_passes_cases(kernel, device, "normal", "strided scale")

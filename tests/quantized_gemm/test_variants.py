@@ -4,7 +4,8 @@ from itertools import product
 
 import pytest
 import torch
-from support import assert_passes_ruff, edit
+from mutation import assert_a_case_tells
+from support import assert_passes_cases, assert_passes_ruff, edit
 
 from kgen.families.gemm import properties
 from kgen.kit.compare import MismatchError
@@ -139,3 +140,42 @@ def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
             ending = {"fp8_output": True, "early_loads": False}
             write_kernel("quantized_gemm", name=f"out{number}", **entry | ending)
     assert_passes_ruff(tmp_path)
+
+
+FP4 = {"family": "quantized_gemm", "n": 48, "k": 96}
+# Four-bit floats, each with the cases that reach what it has of its own.
+OPTIONS = {
+    "MXFP4": (
+        FP4 | {"weights": "mxfp4", "epilogue": "silu_mul"},
+        "one row",
+        "70 rows, large values",
+    ),
+    "NVFP4": (
+        FP4 | {"weights": "nvfp4", "epilogue": "relu2", "bias": True, "dtype": "bf16"},
+        "1 rows and 3 weights",
+        "70 rows in parts of (9, 1, 38)",
+    ),
+}
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("name", OPTIONS)
+def test_an_option_passes_its_cases(name, write_kernel, device):
+    entry, *cases = OPTIONS[name]
+    assert_passes_cases(write_kernel(**entry), device, *cases)
+
+
+@pytest.mark.slow
+@pytest.mark.kernels
+@pytest.mark.parametrize("name", OPTIONS)
+def test_an_option_verifies(name, write_kernel, assert_verifies):
+    assert_verifies(write_kernel(**OPTIONS[name][0]))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("0x81C081C0", "0x01C001C0"), ("<< 23, 1 << 22", "+ 1 << 23, 1 << 22")],
+    ids=["no sign", "a scale's bias of 126"],
+)
+def test_a_wrong_fp4_is_caught(old, new, write_kernel, device):
+    assert_a_case_tells(write_kernel(**FP4, weights="mxfp4"), device, "one row", old, new)
