@@ -29,6 +29,7 @@ class Stage(ABC, Generic[TileT]):
     name: str
     tile_type: type[TileT]
     buckets: Sequence[Bucket]
+    smallest = 1  # the size at which its first bucket starts, if another stage has those below
     axes: tuple[str, ...] = ()  # the signature's axes that its buckets count, if there are several
     templates: Sequence[str] = ()  # whose edits make its tunings stale, if not all the family's
     retired_fields: Sequence[str] = ()  # which a manifest may still pin, to no effect

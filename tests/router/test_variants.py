@@ -42,6 +42,11 @@ def test_verifies(entry, write_kernel, assert_verifies):
     assert_verifies(write_kernel(**entry))
 
 
+def test_warmup_reaches_the_product_of_the_fewest_tokens(write_kernel, assert_verifies):
+    kernel = write_kernel(**SOFTMAX, dtype="fp16", targets=["h100"])
+    assert_verifies(kernel, only="nothing compiles after warmup")
+
+
 @pytest.mark.kernels
 @pytest.mark.parametrize("mutant", MUTANTS.values(), ids=MUTANTS)
 def test_a_mutant_is_caught(mutant, write_kernel, device):

@@ -35,15 +35,15 @@ def _sizes(
             limits = [b.limit if isinstance(b.limit, tuple) else (b.limit,) for b in stage.buckets]
             for limit in limits:
                 smallest = tuple(
-                    _after_the_limit_before(end, [other[axis] for other in limits])
+                    _after_the_limit_before(end, [other[axis] for other in limits], stage.smallest)
                     for axis, end in enumerate(limit)
                 )
                 sizes.append((smallest, stage.axes))
     return list(dict.fromkeys(sizes)) or [(1, ())]
 
 
-def _after_the_limit_before(end: int | None, ends: list[int | None]) -> int:
-    return 1 + max((other for other in ends if other and (not end or other < end)), default=0)
+def _after_the_limit_before(end: int | None, ends: list[int | None], first: int) -> int:
+    return max((other + 1 for other in ends if other and (not end or other < end)), default=first)
 
 
 def _calls(lines: Lines, signature: Signature, size: Size, axes: tuple[str, ...]) -> None:

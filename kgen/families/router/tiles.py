@@ -50,6 +50,7 @@ class GemmStage(Stage[GemmTile]):
     name = "gemm"
     tile_type = GemmTile
     buckets = (Bucket(512, (GEMV_TOKENS + 1, 256)), Bucket(None, (4096,)))
+    smallest = GEMV_TOKENS + 1
 
     def __init__(self, parameters: RouterParameters) -> None:
         self._parameters = parameters
