@@ -25,7 +25,7 @@ class PagedBatch(NamedTuple):
     prompt_length: int = 0  # if all are whole prompts of this length
     host_lengths: Any = None  # `lengths` as an array, in a prefill
     # With drafts, each token has a row of its own: all sequences' first, then their second, and so
-    # on. These are the `lengths` of each such step.
+    # on. These are the `lengths` of each such step, and may be negative.
     steps: Sequence[torch.Tensor] = ()
     # By `Settings.positions`: values such as cos and sin, as `[tokens, ...]`.
     tables: Mapping[Hashable, list[torch.Tensor]] = {}

@@ -32,9 +32,11 @@ class DecodeAttention(Family[AttentionParameters]):
         return [f"{name}_ptr" for name in names if parameters.early_loads]
 
     def harness(self, parameters: AttentionParameters) -> "Harness":
+        from kgen.families.decode_attention.drafts import DraftsHarness
         from kgen.families.decode_attention.harness import AttentionHarness
 
-        return AttentionHarness(parameters, [parameters.signature])
+        kind = DraftsHarness if parameters.drafts else AttentionHarness
+        return kind(parameters, [parameters.signature])
 
     def name_parts(self, parameters: AttentionParameters) -> Mapping[str, str]:
         paged = {"page_size": f"ps{parameters.page_size}"} if parameters.paged else {}

@@ -11,6 +11,8 @@ from kgen.kit.dtypes import DType, Storage
 from kgen.kit.errors import KgenError
 from kgen.kit.signature import Argument, Scalar, Signature, Tensor
 
+MOST_TOKENS = 16  # new ones in a row, with `drafts`
+
 
 def _index(axes: str, along: str) -> Tensor:
     return Tensor(axes, Storage.INT32, role="index", indexes=along)
@@ -44,6 +46,7 @@ class AttentionParameters(RopeParameters):
     k_eq_v: bool = _option("The new value is the new key before its norm, so qkv has only that.")
     v_norm: bool = _option("Give the new value an RMSNorm without a weight.")
     sinks: bool = _option("Take a logit for each head, which joins its softmax and has no value.")
+    drafts: bool = fields.flag("Take a few new tokens for each row, to check drafts.", quiet=True)
     early_loads: bool = fields.flag(
         "Read the cache and its indices before the kernels ahead have ended.", affects_speed=False
     )
@@ -56,6 +59,8 @@ class AttentionParameters(RopeParameters):
         for name, needed in needs.items():
             if getattr(self, name) and not getattr(self, needed):
                 raise KgenError(f"{name}: needs {needed}")
+        if self.drafts and not (self.append and self.page_table):
+            raise KgenError("drafts: needs append and page_table")
         if self.v_norm and self.qk_norm != "head":
             raise KgenError("v_norm: needs qk_norm = head, whose eps it takes")
         if self.page_table and (self.page_size % 16 or not self.paged):
@@ -95,6 +100,11 @@ class AttentionParameters(RopeParameters):
         return self.page_size > 0
 
     @property
+    def _each(self) -> str:
+        """The axes that count the new tokens."""
+        return "tokens batch" if self.drafts else "batch"
+
+    @property
     def indices(self) -> dict[str, Tensor]:
         """What says where a row's tokens lie."""
         if not self.paged:
@@ -112,18 +122,18 @@ class AttentionParameters(RopeParameters):
     @property
     def rotary_tables(self) -> dict[str, Tensor]:
         table = Tensor("table PAIRS", DType.FLOAT32)
-        rotary_tables = {"positions": _index("batch", "table"), "cos": table, "sin": table}
+        rotary_tables = {"positions": _index(self._each, "table"), "cos": table, "sin": table}
         if self.query_scales:
             rotary_tables["query_scales"] = Tensor("table", DType.FLOAT32)
         return rotary_tables if self.rotates else {}
 
     @cached_property
     def signature(self) -> Signature:
-        sizes, heads = self.sizes, Tensor("batch HEADS HEAD_DIM", self.dtype)
+        sizes, heads = self.sizes, Tensor(f"{self._each} HEADS HEAD_DIM", self.dtype)
         arguments: dict[str, Argument] = {"q": heads}
         if self.append:
             sizes["WIDTH"] = self.width
-            arguments = {"qkv": Tensor("batch WIDTH", self.dtype)}
+            arguments = {"qkv": Tensor(f"{self._each} WIDTH", self.dtype)}
         axes = "batch KV_HEADS capacity HEAD_DIM"
         if self.paged:
             sizes["PAGE_SIZE"], axes = self.page_size, "pages PAGE_SIZE KV_HEADS HEAD_DIM"
@@ -139,7 +149,7 @@ class AttentionParameters(RopeParameters):
         return Signature(
             doc="Return each head's output, and the base-2 logsumexp of its logits.",
             arguments=arguments,
-            results={"out": heads, "lse": Tensor("batch HEADS", DType.FLOAT32)},
+            results={"out": heads, "lse": Tensor(f"{self._each} HEADS", DType.FLOAT32)},
             sizes=sizes,
             launcher="_attend",
         )

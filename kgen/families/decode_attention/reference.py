@@ -19,7 +19,7 @@ class Reference:
 
     def rounded_otherwise(self) -> list["Reference"]:
         """Weights are rounded relative to the largest so far, which depends on the blocks."""
-        return [Reference(self.parameters, scale) for scale in (0.61, 0.73, 0.87)]
+        return [type(self)(self.parameters, scale) for scale in (0.61, 0.73, 0.87)]
 
     def run(self, *arguments: Any, window: int = 0, soft_cap: float = 0.0) -> Any:
         given = dict(zip(self.parameters.signature.arguments, arguments, strict=False))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kgen.families.decode_attention.parameters import AttentionParameters
+from kgen.families.decode_attention.parameters import MOST_TOKENS, AttentionParameters
 from kgen.kit.family import next_power_of_two
 
 
@@ -12,11 +12,14 @@ def variables(p: AttentionParameters) -> dict[str, Any]:
     entries = "page_table.shape[1]" if p.page_table else "len(kv_indices)"
     limits = {"pages": "len(k_cache)", "entries": entries}
     limits = limits if p.paged else {"capacity": "k_cache.shape[2]"}
+    limits |= {"batch": "batch"} if p.drafts else {}
     bounds = limits | ({"table": "len(cos)"} if p.rotates else {})
     return found | {
         "paged": p.paged,
         "has_table": p.page_table,
         "group": p.group,
+        "each": "tokens, batch" if p.drafts else "batch",
+        "most_tokens": MOST_TOKENS,
         "width": p.width,
         "query_heads": "2 * HEADS" if p.interleaves_gates else "HEADS",
         "gates_parameter": ", qkv_ptr" * p.output_gate,

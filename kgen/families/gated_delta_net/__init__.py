@@ -24,7 +24,7 @@ class GatedDeltaNet(Family[DeltaNetParameters]):
         return [kind(parameters) for kind in (tiles.StepStage, tiles.PrepareStage, tiles.ScanStage)]
 
     def signatures(self, parameters: DeltaNetParameters) -> Sequence[Signature]:
-        return [parameters.step, parameters.prefill]
+        return [parameters.step, parameters.prefill, *[parameters.steps] * parameters.drafts]
 
     def early_pointers(self, parameters: DeltaNetParameters) -> Sequence[str]:
         names = [name for name in parameters.step.tensors if name != "x"]

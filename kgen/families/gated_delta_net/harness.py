@@ -1,6 +1,6 @@
 """The delta rule's own traps."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -9,9 +9,11 @@ import triton
 from kgen.families.gated_delta_net.parameters import DeltaNetParameters
 from kgen.families.gated_delta_net.peer import Batched
 from kgen.families.gated_delta_net.reference import Reference
+from kgen.kit.buckets import Size
 from kgen.kit.derived import Recipe
-from kgen.kit.harness import Implementation
+from kgen.kit.harness import Case, Implementation
 from kgen.kit.recurrent.harness import RecurrentHarness, with_spikes
+from kgen.kit.signature import Signature
 
 
 def _one_token_repeated(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
@@ -35,6 +37,24 @@ class DeltaNetHarness(RecurrentHarness):
         if not triton.knobs.runtime.interpret or p.key_heads <= 2:
             return {}
         return replace(p, key_heads=2, value_heads=2 * p.group).sizes
+
+    def recipe(self, size: Size, signature: Signature | None = None, shrunk: bool = True) -> Recipe:
+        recipe = super().recipe(size, signature, shrunk)
+        return self._as_steps(recipe, 3) if signature is self.parameters.steps else recipe
+
+    def own_cases(self, limits: Sequence[Size]) -> Iterator[Case]:
+        yield from super().own_cases(limits)
+        if self.parameters.drafts:
+            late = self.step_of([-3, 0, 7])
+            for name, recipe in (self.step_traps() | {"a late start": late}).items():
+                yield self.case(f"steps: {name}", self._as_steps(recipe, 5), compiled=False)
+            for batch in (1, *(limit + 1 for limit in limits if isinstance(limit, int))):
+                recipe = self._as_steps(self.recipe(batch), 2)
+                yield self.case(f"steps of {batch}", recipe, everywhere=True)
+
+    def _as_steps(self, recipe: Recipe, tokens: int) -> Recipe:
+        lengths = {"tokens": tokens, "ring": self.parameters.taps + tokens - 1}
+        return recipe.but(signature=self.parameters.steps, lengths=lengths)
 
     def step_traps(self) -> dict[str, Recipe]:
         traps, spikes = super().step_traps(), with_spikes(self.parameters.group, 95.0)

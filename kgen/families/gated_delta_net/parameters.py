@@ -1,12 +1,13 @@
 """What a gated delta net computes, and what its two entry points take."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from kgen.kit import fields
 from kgen.kit.dtypes import DType
 from kgen.kit.errors import KgenError
 from kgen.kit.recurrent.signatures import Recurrent
-from kgen.kit.signature import Tensor
+from kgen.kit.signature import Signature, Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,11 @@ class DeltaNetParameters(Recurrent):
         "interleaved",
         affects_speed=False,
     )
+    drafts: bool = fields.flag(
+        "Add `steps`, with which speculative decoding checks drafts.",
+        affects_speed=False,
+        quiet=True,
+    )
     early_loads: bool = fields.flag(
         "A step reads all but x before the kernels ahead have ended.", affects_speed=False
     )
@@ -32,6 +38,17 @@ class DeltaNetParameters(Recurrent):
         if self.value_heads % self.key_heads:
             needed = f"a multiple of key_heads ({self.key_heads})"
             raise KgenError(f"value_heads: needs {needed}, got {self.value_heads}")
+
+    @cached_property
+    def steps(self) -> Signature:
+        return replace(
+            self.step,
+            name="steps",
+            doc="Like `run` on each token in turn, with `lengths` one more each time.",
+            arguments={**self.step.arguments, "x": Tensor("tokens batch WIDTH", self.dtype)},
+            results={"y": Tensor("tokens batch OUT_WIDTH", self.dtype)},
+            launcher="_in_turn",
+        )
 
     @property
     def group(self) -> int:

@@ -72,6 +72,12 @@ class Reference:
         rows = (starts, torch.ones_like(starts))
         return Reference(self._parameters).prefill(x, *arguments[:4], *rows, *arguments[4:])
 
+    def steps(self, x: torch.Tensor, *arguments: torch.Tensor) -> torch.Tensor:
+        held, lengths, weights = arguments[:3], arguments[3], arguments[4:]
+        outputs = [self.run(token, *held, lengths + i, *weights) for i, token in enumerate(x)]
+        width = held[1].shape[2] * held[1].shape[4]
+        return torch.stack(outputs) if outputs else x.new_empty(0, x.shape[1], width)
+
     def prefill(self, x: torch.Tensor, *arguments: torch.Tensor) -> torch.Tensor:
         conv_state, state, *indices = arguments[:6]
         layer, copies = Layer(self._parameters, *arguments[6:]), state.shape[1]

@@ -35,6 +35,8 @@ class GatedDeltaNet(RecurrentMixer):
 
     layout: Literal["split", "interleaved"] = "split"
 
+    has_steps = True
+
     def bind(self, binder: Binder, norm: RMSNorm | None, alpha: float | None) -> None:
         module, self.projections = binder.module, _PROJECTIONS[self.layout]
         binder.claim(*SIZES, "activation", "layer_idx", others=["A_log", "dt_bias"])

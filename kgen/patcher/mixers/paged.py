@@ -1,14 +1,13 @@
 """What a mixer needs beyond its own part to serve a PagedBatch."""
 
 import importlib
-import json
 from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
 
 from ..errors import UnsupportedError
-from ..kernels import Launch, request
+from ..kernels import Launch
 from ..paged_batch import PagedBatch, Paging
 from ..state import State
 from . import Mixer, Settings
@@ -44,11 +43,6 @@ class PagedMixer(ABC):
     @abstractmethod
     def unpaged(self, pages: Pages, table: Any, lengths: torch.Tensor, length: int) -> State:
         """As the mixer's own state, with each row padded on the left to `length`."""
-
-
-def without_early_loads(wanted: str) -> str:
-    """For a kernel that reads what the one before it has added to the pages."""
-    return request(**{name: v for name, v in json.loads(wanted).items() if name != "early_loads"})
 
 
 def paged(mixer: Mixer) -> PagedMixer:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from ..kernels import Launch, request
 from ..paged_batch import PagedBatch
 from .attention import Attention
-from .paged import Pages, without_early_loads
+from .paged import Pages
 from .paged_kv import LONG_PROMPT, PagedKV
 
 
@@ -27,8 +27,8 @@ class Paged(PagedKV):
         self._prefill = request("prefill_attention", **sizes, page_size=self.size)
         self.kernels = {self._step: "a step of many sequences"}
         self.kernels |= {self._prefill: "their prefill"} if mixer.has_state else {}
-        self._check = without_early_loads(self._step)
-        self.draft_kernels = {self._check: "the check of drafts"}
+        self._check = request(**json.loads(self._step), drafts=True)
+        self.draft_kernels = {self._check: "the check of drafts"} if mixer.has_state else {}
 
     def mix(self, launch: Launch, module: Any, qkv: Any, pages: Pages, batch: PagedBatch) -> Any:
         mixer, settings = self.mixer, self.mixer.settings(module)
@@ -36,11 +36,14 @@ class Paged(PagedKV):
         held, scoring = (*pages.tensors, table, batch.lengths), mixer.scoring(module)
         options = {"window": settings.window, "soft_cap": settings.soft_cap}
         if batch.starts is None:
-            turn = (batch.rows, *tables, *mixer.weights(module))
-            if batch.steps and mixer.has_state:  # this only puts each token into the cache
-                launch(self._step, qkv, *held, *turn, *scoring, window=1)
-            kernel = self._check if batch.steps else self._step
-            return launch(kernel, qkv, *held, *turn, *scoring, **options)[0].flatten(1)
+            kernel, positions = self._step, batch.rows
+            if batch.steps and mixer.has_state:
+                shape = (len(batch.steps), len(firsts := batch.steps[0]))
+                kernel, qkv, positions = self._check, qkv.unflatten(0, shape), positions.view(shape)
+                held = (*pages.tensors, table[: len(firsts)], firsts)
+            turn = (positions, *tables, *mixer.weights(module))
+            y = launch(kernel, qkv, *held, *turn, *scoring, **options)[0]
+            return y.view(len(batch.lengths), -1)
 
         cos, sin, *scales = (each[None] for each in tables)
         q, k, v = mixer.prepared(launch, module, mixer.heads(qkv[None]), cos, sin)

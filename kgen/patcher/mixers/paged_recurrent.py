@@ -1,14 +1,15 @@
 """A recurrent mixer whose sequences each have one page, which is a slot of its kernels."""
 
+import json
 from typing import Any
 
 import torch
 
-from ..kernels import Launch
+from ..kernels import Launch, request
 from ..paged_batch import WHOLE, PagedBatch, Paging
 from ..state.recurrent import RecurrentState
 from . import Settings
-from .paged import PagedMixer, Pages, without_early_loads
+from .paged import PagedMixer, Pages
 from .recurrent import RecurrentMixer
 
 _SLOTS = Paging(WHOLE)
@@ -19,7 +20,11 @@ class Paged(PagedMixer):
 
     def __init__(self, mixer: RecurrentMixer) -> None:
         super().__init__(mixer)
-        self._check = without_early_loads(mixer.kernel)
+        entry = json.loads(mixer.kernel)
+        if mixer.has_steps:
+            self._check = request(**entry, drafts=True)
+        else:  # each step then reads what the kernel before it has written
+            self._check = request(**{n: value for n, value in entry.items() if n != "early_loads"})
         self.draft_kernels = {self._check: "the check of drafts"}
 
     def paging(self, settings: Settings) -> Paging:
@@ -33,12 +38,9 @@ class Paged(PagedMixer):
     def mix(self, launch: Launch, module: Any, x: Any, pages: Pages, batch: PagedBatch) -> Any:
         slots = batch.page_tables[_SLOTS].flatten()
         kernel, weights = self.mixer.kernel, self.mixer.weights(module)
-        if batch.steps:  # each leaves its own copy of the state
-            outputs, held = [], (*pages.tensors, slots[: len(batch.steps[0])])
-            for token, lengths in zip(x.chunk(len(batch.steps)), batch.steps, strict=True):
-                outputs.append(launch(kernel, token, *held, lengths, *weights))
-                kernel = self._check
-            return torch.cat(outputs)
+        if batch.steps:
+            held = (*pages.tensors, slots[: len(batch.steps[0])])
+            return self._steps(launch, x.unflatten(0, (len(batch.steps), -1)), held, batch, weights)
         held = (*pages.tensors, slots, batch.lengths)
         if batch.starts is None:
             return launch(kernel, x, *held, *weights)
@@ -47,6 +49,14 @@ class Paged(PagedMixer):
             self.mixer.prefill_options(module),
         )
         return launch(kernel, x, *held, *places, *weights, **options, entry_point="prefill")
+
+    def _steps(self, launch: Launch, x: Any, held: Any, batch: PagedBatch, weights: Any) -> Any:
+        """Each token leaves its own copy of the state."""
+        if self.mixer.has_steps:
+            y = launch(self._check, x, *held, batch.steps[0], *weights, entry_point="steps")
+            return y.flatten(0, 1)
+        steps = zip(x, batch.steps, strict=True)
+        return torch.cat([launch(self._check, own, *held, n, *weights) for own, n in steps])
 
     def unpaged(self, pages: Pages, table: Any, lengths: Any, length: int) -> RecurrentState:
         (inputs, *states), slots, taps = pages.tensors, table[:, 0], self.mixer.taps

@@ -27,6 +27,7 @@ class RecurrentMixer(Mixer):
     channels: int
     state_shape: tuple[int, ...] = ()
     kernel: str  # with the entry points `run` and `prefill`
+    has_steps = False  # with `drafts`, that kernel takes several tokens of each sequence
 
     @abstractmethod
     def weights(self, module: Any) -> list[torch.Tensor]:

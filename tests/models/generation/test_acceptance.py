@@ -123,7 +123,10 @@ def policy_for(draft_model=None):
 
     target = SimpleNamespace(model=snapshot("llama-8b"), memory=SimpleNamespace(pagings=[]))
     drafter = SimpleNamespace(
-        model=draft_model and snapshot(draft_model), most=10, lags=bool(draft_model)
+        model=draft_model and snapshot(draft_model),
+        most=10,
+        longest_pause=2**30,
+        lags=bool(draft_model),
     )
     return DraftLength(target, drafter, 1)
 
@@ -132,6 +135,7 @@ def counts_while(policy, accepted, rounds):
     counts = []
     for _ in range(rounds):
         counts.append(policy.next())
+        policy.begin(counts[-1])
         policy.record(counts[-1], [min(accepted, counts[-1])])
     return counts
 

@@ -79,15 +79,15 @@ def test_qwens_mtp_layer_is_read_from_the_checkpoint(tiny_model, tmp_path, devic
         return own(inputs_embeds=x).last_hidden_state
 
     model, seen = kgen.load(tmp_path, device=device, strict=True), draft_logits(monkeypatch)
-    always_draft(monkeypatch, 2)
-    options = left_padded([range(1, 15)], device) | GREEDY | {"max_new_tokens": 2}
+    always_draft(monkeypatch, 2, 1, 0, 0, 1)
+    options = left_padded([range(1, 15)], device) | GREEDY | {"max_new_tokens": 5}
     got = model.generate(**options, use_mtp=True)
     assert torch.equal(got, plain.generate(**options))
     hidden = plain.model(got).last_hidden_state
-    first, later = (predicted(got[:, 1 : n + 1], hidden[:, :n])[:, -1] for n in (13, 14))
+    first, *later = (predicted(got[:, 1 : n + 1], hidden[:, :n])[:, -1] for n in (13, 14, 17))
     ids = torch.cat([got[:, 1:14], seen[0].argmax(-1, keepdim=True)], 1)
     second = predicted(ids, torch.cat([hidden[:, :13], first[:, None]], 1))[:, -1]
-    torch.testing.assert_close(seen[:3], [*map(plain.lm_head, (first, second, later))], **CLOSE)
+    torch.testing.assert_close(seen, [*map(plain.lm_head, (first, second, *later))], **CLOSE)
 
 
 @pytest.mark.parametrize("name", ["glm4_moe", "deepseek_v3"])

@@ -26,6 +26,7 @@ class Drafter(ABC):
     model: Snapshot | None = None  # with one, it chooses from logits
     reads_prompt = False  # it needs the target's hidden state of each token there
     lags = False  # rounds without drafts leave it behind, until `catch_up`
+    longest_pause = 2**30  # the most such rounds that it can catch up on
 
     def open(self, workspace: Workspace, target: PagedModel, lengths: Any) -> None:  # noqa: B027
         """For prompts of these lengths."""

@@ -12,8 +12,10 @@ from .model import PagedModel
 
 # The bytes that a GPU could read in the time of a layer's launches, and of one more.
 _LAYER_BYTES, _LAUNCH_BYTES = 2**25, 2**23
-_ROW_SHARE = 1 / 256  # of a step: the cost of one more row in its products
+_CHECK_SHARE = 1 / 16  # of a step: the loss of products for several rows against those for one
+_ROW_SHARE = 1 / 256  # and the cost of one more row
 _RETRY_SHARE = 0.01  # of the time, which may go to finding out whether drafts pay again
+_CATCHING_UP = 4  # drafts that take as long as a short prefill, which the host slows down
 _MEMORY = 0.95  # the weight that earlier rounds keep
 _PRIOR = (2.0, 3.0)  # accepted and tried drafts
 _DOUBT = (0.0, 0.5)  # after a pause
@@ -30,21 +32,23 @@ class DraftLength:
         in_turn = launch * sum(paging.size == WHOLE for paging in target.memory.pagings)
         self._costs = {0: 1.0}  # in steps, by the number of drafts
         for count in sorted({min(each, drafter.most) for each in (*_COUNTS, drafter.most)}):
-            check = _bytes(target.model, rows * (count + 1)) / step + 2 * launch * layers
+            check = _bytes(target.model, rows * (count + 1)) / step + launch * layers + _CHECK_SHARE
             self._costs[count] = check + count * (draft + in_turn + rows * _ROW_SHARE)
-        # A prefill that catches up is bound by the host.
-        retry = self._costs[1] - 1 + 10 * draft * drafter.lags
-        self._pause = math.ceil(retry / _RETRY_SHARE) if self._best(1.0) else math.inf
+        retry = self._costs[1] - 1 + _CATCHING_UP * draft * drafter.lags
+        pause = min(math.ceil(retry / _RETRY_SHARE), drafter.longest_pause)
+        self._pause = pause if self._best(1.0) else math.inf
         (self._accepted, self._tried), self._idle = _PRIOR, 0
 
     def next(self) -> int:
         return self._best(self._accepted / self._tried) or int(self._idle >= self._pause)
 
-    def record(self, count: int, accepted: list[int]) -> None:
-        """`accepted` has a number for each row that ran."""
+    def begin(self, count: int) -> None:
         if count and self._idle >= self._pause:  # what it knew is out of date
             self._accepted, self._tried = _DOUBT
         self._idle = 0 if count else self._idle + 1
+
+    def record(self, count: int, accepted: list[int]) -> None:
+        """`accepted` has a number for each row that ran."""
         if count and accepted:
             tried = sum(min(each + 1, count) for each in accepted)
             self._accepted = self._accepted * _MEMORY + sum(accepted) / len(accepted)

@@ -83,13 +83,13 @@ class PagedModel:
     def batch(self, firsts: torch.Tensor, tokens: int) -> PagedBatch:
         rows = len(firsts)
         order = torch.arange(tokens * rows, dtype=torch.int32, device=firsts.device)
-        lengths = (firsts + order[:tokens, None]).clamp_(min=0).int()
+        lengths = order.new_empty(tokens, -(-rows // 4) * 4)[:, :rows]  # aligned to 16 bytes
+        torch.add(firsts, order[:tokens, None], out=lengths)
         tables, steps = self.page_tables, list[torch.Tensor]()
         if tokens > 1:
             tables = {paging: table.repeat(tokens, 1) for paging, table in tables.items()}
-            aligned = lengths.new_empty(tokens, -(-rows // 4) * 4)[:, :rows]  # to 16 bytes
-            steps = [*aligned.copy_(lengths)]
-        lengths = lengths.flatten()
+            steps = [*lengths]
+        lengths = lengths.clamp(min=0).flatten()
         return PagedBatch(tables, lengths, (lengths - 1).clamp_(min=0), order, steps=steps)
 
     def _grow(self, wanted: dict[Paging, int], least: dict[Paging, int]) -> None:

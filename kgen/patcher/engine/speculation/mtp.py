@@ -38,7 +38,8 @@ class Fusion(Part):
 class MultiTokenPrediction(Drafter):
     """Its `model` has that one layer, the target's embedding and head, and a `fusion`."""
 
-    reads_prompt = True
+    reads_prompt = lags = True
+    longest_pause = 64
     model: Snapshot
 
     def __init__(
@@ -54,6 +55,9 @@ class MultiTokenPrediction(Drafter):
         self._own.open(lengths)
         shape = (len(lengths), self.model.decoder.head.k)
         self._hidden = workspace.tensor("hidden", self.model.dtype, *shape).zero_()
+        # The target's hidden state at each length that a round without drafts began with.
+        self._skipped = workspace.tensor("skipped", self.model.dtype, self.longest_pause, *shape)
+        self._prompts = lengths.copy()
 
     def read(self, tokens: Any, starts: Any, ends: Any, hidden: Any, calls: Counter[str]) -> None:
         launch = launcher(self.model.kernels, lambda name: calls.update([name]))
@@ -61,9 +65,20 @@ class MultiTokenPrediction(Drafter):
         rows = to_device(np.flatnonzero(starts < ends), tokens.device)
         self._hidden[rows] = self._own.prefill(x, starts, ends, calls, whole=False)
 
+    def catch_up(self, tokens: Any, starts: Any, ends: Any, calls: Counter[str]) -> None:
+        starts = np.maximum(starts, self._prompts)
+        if spans := [
+            np.arange(*each) for each in zip(starts, ends, strict=True) if each[0] < each[1]
+        ]:
+            rows = np.repeat(np.flatnonzero(starts < ends), [*map(len, spans)])
+            places = np.stack([np.concatenate(spans) % self.longest_pause, rows])
+            hidden = self._skipped[tuple(to_device(places, tokens.device))]
+            self.read(tokens, starts - 1, ends - 1, hidden, calls)
+
     def reserve(self, starts: Any, ends: Any, count: int) -> None:
-        self._own.reserve(starts - 1, ends - 1)
-        self._own.send_tables()
+        if count:
+            self._own.reserve(starts - 1, ends - 1)
+            self._own.send_tables()
 
     def draft(self, launch: Launch, tokens: Any, lengths: Any, count: int, choose: Choose) -> Any:
         drafts, hidden = list[torch.Tensor](), self._hidden
@@ -75,8 +90,12 @@ class MultiTokenPrediction(Drafter):
         return torch.stack(drafts)
 
     def follow(self, launch: Launch, hidden: Any, chosen: Any, lengths: Any, accepted: Any) -> None:
-        x = self._inputs(launch, chosen, hidden, self._target.model)
-        keep_accepted(self._own.forward(launch, x, lengths), accepted, self._hidden)
+        if len(chosen) == 1:
+            places = (lengths % self.longest_pause)[None, :, None].expand_as(hidden)
+            self._skipped.scatter_(0, places, hidden)
+        else:
+            x = self._inputs(launch, chosen, hidden, self._target.model)
+            keep_accepted(self._own.forward(launch, x, lengths), accepted, self._hidden)
 
     def _inputs(self, launch: Launch, ids: Any, hidden: Any, source: Snapshot) -> Any:
         embedded, fusion = self.model.embedding(ids), self.model.module.fusion

@@ -89,6 +89,7 @@ class Rounds:
                 return
             self._drafter.catch_up(self._tokens, self._drafted, lengths * runs, self._calls)
         self._is_behind = self._drafter.lags and not count
+        self._policy.begin(count)
         ends = np.where(runs, self.furthest + count + 1, lengths)
         self._make_room()
         self.target.reserve(lengths - 1, ends - 1)
