@@ -134,6 +134,17 @@ def test_gemma_4_prefills_an_image_itself_and_then_takes_the_loop(current_model,
     assert steps(patch) == 2 * 3
 
 
+@pytest.mark.usefixtures("no_gradients")
+@pytest.mark.parametrize("name", slow_except("minimax_m2"))
+def test_a_compiled_model_keeps_the_kernels(name, current_model, device):
+    """Some hold a bias or a scalar in a buffer, which has a type of its own while it is traced."""
+    torch.compiler.reset()
+    model, ids = current_model(name), torch.tensor([[5, 9, 2]], device=device)
+    expected, _ = model(ids).logits, library.patch(model, strict=True)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(ids).logits, expected, rtol=1e-3, atol=1e-3)
+
+
 @pytest.mark.gpu
 @pytest.mark.usefixtures("no_gradients")
 @pytest.mark.parametrize("name", CONFIGS)

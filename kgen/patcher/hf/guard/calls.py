@@ -19,7 +19,7 @@ from ...tracing import untraced
 CACHE_NAMES = ("cache", "past_key_values")  # of that argument. The second is the older one
 _INTERPRETED: bool = triton.knobs.runtime.interpret
 _PLAIN_TYPES = (torch.Tensor, nn.Parameter)
-_EXPORTED_TYPES = (*_PLAIN_TYPES, FakeTensor, FunctionalTensor)
+_EXPORTED_TYPES = (*_PLAIN_TYPES, FakeTensor, FunctionalTensor, nn.Buffer)  # as Dynamo sees one
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
