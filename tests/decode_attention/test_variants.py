@@ -46,6 +46,9 @@ SLOW_VARIANTS = {
     "a page table": FUSED
     | {"heads": 4, "kv_heads": 2, "head_dim": 24, "rope": "halves", "early_loads": True}
     | {"page_size": 32, "page_table": True},
+    "drafts": FUSED
+    | {"heads": 4, "kv_heads": 2, "head_dim": 24, "rope": "halves", "qk_norm": "all"}
+    | {"page_size": 16, "page_table": True, "early_loads": True, "drafts": True},
     "wide heads": FUSED | {"heads": 8, "kv_heads": 4, "head_dim": 256, "dtype": "fp32"},
     "gates, one norm": FUSED | {"heads": 4, "head_dim": 16, "qk_norm": "all", "output_gate": True},
     "one key head": {"family": "decode_attention", "heads": 71, "kv_heads": 1, "head_dim": 64},

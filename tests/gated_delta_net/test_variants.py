@@ -21,6 +21,7 @@ SLOW_VARIANTS = {
         "tile": {"block_v": 16},
     },
     "float32": SMALL | {"value_heads": 1, "key_dim": 128, "dtype": "fp32", "early_loads": True},
+    "drafts": SMALL | {"value_dim": 32, "early_loads": True, "drafts": True},
 }
 
 

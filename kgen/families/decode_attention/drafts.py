@@ -33,7 +33,7 @@ class Steps(Reference):
 
 
 class DraftsHarness(AttentionHarness):
-    bench_sizes = ((1, 512), (4, 2048), (1, 32_768))
+    bench_sizes = ((1, 512), (4, 512), (1, 32_768), (4, 2048))
 
     def reference(self) -> Implementation:
         return Steps(self.parameters)

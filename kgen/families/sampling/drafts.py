@@ -67,6 +67,8 @@ class DraftsHarness(SamplingHarness):
             "of an invalid row": {"p": kinds.constant(math.nan)},
         }.items():
             yield self.case(f"resample {name}", resample.but(values=values), compiled=False)
+        even = self.recipe(24, resample.signature).but(values={"noise": kinds.constant(1.0)})
+        yield self.case("the largest excess wins", even, compiled=False)
         yield self._without_excess(resample.but(values={"uniform": kinds.constant(1.0)}))
         values = {"drafts": _seldom_one, "choices": kinds.constant(0)}
         yield self.case("long runs of drafts", accepted.but(values=values, lengths={"length": 70}))
