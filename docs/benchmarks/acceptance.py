@@ -1,8 +1,8 @@
 """The tokens that each check gains with real weights, in transformers and in kgen's loop.
 
-python docs/benchmarks/acceptance.py
+TRITON_INTERPRET=1 python docs/benchmarks/acceptance.py
 
-It counts and times nothing else, so it runs on a CPU, where each kernel's definition in torch
+It times nothing, so it runs on a CPU, where each kernel's definition in torch
 stands in for it. Both draft the same number of tokens each time, and decode greedily in float32.
 """
 
@@ -13,7 +13,6 @@ import torch
 import transformers
 
 from kgen.patcher.engine.speculation.length import DraftLength
-from kgen.patcher.hf import guard
 from kgen.patcher.hf.context import Context
 from kgen.patcher.hf.walk import Walk
 from kgen.patcher.kernels import Found
@@ -66,11 +65,7 @@ def in_transformers(model, prompts, way):
 def in_kgen(model, prompts, way):
     everything = features.everything(None)
     walk = Walk(model, Context(Definitions(), table_of(everything)), Patch(True), False, False)
-    with (
-        mock.patch.object(guard, "tensors", lambda *_: None),  # which asks for a GPU
-        mock.patch.object(DraftLength, "next", lambda _: DRAFTS),
-        walk.run(everything) as patch,
-    ):
+    with mock.patch.object(DraftLength, "next", lambda _: DRAFTS), walk.run(everything) as patch:
         outputs = [model.generate(**prompt, **way) for prompt in prompts]
     return outputs, patch.checks.total()
 

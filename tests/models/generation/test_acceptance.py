@@ -157,3 +157,8 @@ def test_an_assistant_that_could_never_pay_is_never_run():
 def test_the_benchmark_accepts_what_it_is_set_to(tokens):
     counts = accepted_drafts(tokens)
     assert 1 + sum(counts) / len(counts) == pytest.approx(tokens, abs=0.03)
+
+
+def test_it_seldom_drafts_a_position_that_never_holds():
+    counts = counts_while(policy_for("llama-1b"), 3, 300)[100:]
+    assert min(counts) == 3 and counts.count(3) > 0.8 * len(counts)

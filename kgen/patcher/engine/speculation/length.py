@@ -4,6 +4,8 @@ Times are estimated from bytes and never measured, so that a seed gives the same
 """
 
 import math
+import operator
+from itertools import accumulate
 
 from ...paged_batch import WHOLE
 from .. import Snapshot
@@ -17,13 +19,13 @@ _ROW_SHARE = 1 / 256  # and the cost of one more row
 _RETRY_SHARE = 0.01  # of the time, which may go to finding out whether drafts pay again
 _CATCHING_UP = 4  # drafts that take as long as a short prefill, which the host slows down
 _MEMORY = 0.95  # the weight that earlier rounds keep
-_PRIOR = (2.0, 3.0)  # accepted and tried drafts
+_PRIOR = (2.0, 3.0)  # accepted and tried first drafts
 _DOUBT = (0.0, 0.5)  # after a pause
 _COUNTS = (1, 2, 3, 4, 5, 7, 10)  # each has a graph of its own
 
 
 class DraftLength:
-    """It takes each draft to be accepted with the same chance, if those before it were."""
+    """It keeps each position's chance of being accepted, if the drafts before it were."""
 
     def __init__(self, target: PagedModel, drafter: Drafter, rows: int) -> None:
         step, layers = _bytes(target.model, rows), len(target.model.decoder.layers)
@@ -36,29 +38,37 @@ class DraftLength:
             self._costs[count] = check + count * (draft + in_turn + rows * _ROW_SHARE)
         retry = self._costs[1] - 1 + _CATCHING_UP * draft * drafter.lags
         pause = min(math.ceil(retry / _RETRY_SHARE), drafter.longest_pause)
-        self._pause = pause if self._best(1.0) else math.inf
-        (self._accepted, self._tried), self._idle = _PRIOR, 0
+        self._pause = pause if self._best([1.0] * drafter.most) else math.inf
+        self._most, self._idle = drafter.most, 0
+        self._restart(*_PRIOR)
 
     def next(self) -> int:
-        return self._best(self._accepted / self._tried) or int(self._idle >= self._pause)
+        """Where few drafts have got to a position, its chance is near that of the one before."""
+        chances = [self._accepted[0] / self._tried[0]]
+        for accepted, tried in zip(self._accepted[1:], self._tried[1:], strict=True):
+            chances.append((accepted + chances[-1]) / (tried + 1))
+        return self._best(chances) or int(self._idle >= self._pause)
 
     def begin(self, count: int) -> None:
         if count and self._idle >= self._pause:  # what it knew is out of date
-            self._accepted, self._tried = _DOUBT
+            self._restart(*_DOUBT)
         self._idle = 0 if count else self._idle + 1
 
     def record(self, count: int, accepted: list[int]) -> None:
         """`accepted` has a number for each row that ran."""
-        if count and accepted:
-            tried = sum(min(each + 1, count) for each in accepted)
-            self._accepted = self._accepted * _MEMORY + sum(accepted) / len(accepted)
-            self._tried = self._tried * _MEMORY + tried / len(accepted)
+        for index in range(self._most if count and accepted else 0):
+            tried = sum(each >= index for each in accepted) * (index < count) / len(accepted)
+            held = sum(each > index for each in accepted) / len(accepted)
+            self._tried[index] = self._tried[index] * _MEMORY + tried
+            self._accepted[index] = self._accepted[index] * _MEMORY + held
 
-    def _best(self, chance: float) -> int:
-        def speed(count: int) -> float:
-            return sum(chance**index for index in range(count + 1)) / self._costs[count]
+    def _restart(self, accepted: float, tried: float) -> None:
+        later = [0.0] * (self._most - 1)
+        self._accepted, self._tried = [accepted, *later], [tried, *later]
 
-        return max(self._costs, key=speed)
+    def _best(self, chances: list[float]) -> int:
+        tokens = [*accumulate(accumulate(chances, operator.mul, initial=1.0))]
+        return max(self._costs, key=lambda count: tokens[count] / self._costs[count])
 
 
 def _bytes(model: Snapshot, tokens: int) -> float:
