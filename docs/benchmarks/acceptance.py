@@ -43,7 +43,7 @@ class Definitions:
         definition = found.family.harness(found.parameters).reference()
 
         def run(*arguments, **options):
-            joined = (torch.cat(each) if isinstance(each, tuple) else each for each in arguments)
+            joined = (torch.cat(each) if isinstance(each, list) else each for each in arguments)
             return definition.run(*joined, **options)
 
         names = (each.name for each in found.family.signatures(found.parameters)[1:])

@@ -2,6 +2,7 @@
 
 import copy
 
+import checkpoints
 import pytest
 import torch
 from checkpoints import save
@@ -191,3 +192,30 @@ def test_a_vendored_folder_drafts_in_every_way(
     for way in ({"use_mtp": True}, {"assistant_model": assistant}, {"prompt_lookup_num_tokens": 1}):
         assert torch.equal(model.generate(**options, **way), plain.generate(**options))
     assert patch.checks == {1: 3}
+
+
+def test_a_quantized_mixtures_mtp_layer(tiny_model, tmp_path, device, monkeypatch):
+    from safetensors.torch import load_file
+
+    keys = HYBRID | {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 64}
+    keys |= {"shared_expert_intermediate_size": 64, "layer_types": ["full_attention"]}
+    plain = tiny_model("qwen3_5_moe_text", torch.bfloat16, **keys, num_hidden_layers=1).cpu()
+    folders, seen = (
+        checkpoints.write(plain, tmp_path, *checkpoints.fp8()),
+        draft_logits(monkeypatch),
+    )
+    always_draft(monkeypatch, 1)
+    width, options = plain.config.hidden_size, left_padded([[5, 9]], device)
+    fusion = {f"mtp.pre_fc_norm_{n}.weight": torch.randn(width) for n in ("hidden", "embedding")}
+    fusion["mtp.fc.weight"] = torch.randn(width, 2 * width) / 16
+    for folder in folders:  # the quantized one, and its twin in 16 bits
+        stored = {n: t for path in folder.glob("*.safetensors") for n, t in load_file(path).items()}
+        own = {
+            n.replace("model.", "mtp."): t.clone() for n, t in stored.items() if "embed" not in n
+        }
+        save(stored | own | fusion, folder)
+        model = kgen.load(folder, device=device, patched=False)
+        with kgen.patch(model, strict=True) as patch:
+            model.generate(**options, max_new_tokens=1, use_mtp=True)
+        assert any("fp8" in name for name in patch.calls) == (folder == folders[0])
+    torch.testing.assert_close(*seen, rtol=0.05, atol=0.1)

@@ -25,6 +25,7 @@ def run(
         (on_host if is_simple and not steps.custom.criterion else on_device).append(criterion)
     pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
     finished, padded = torch.zeros(len(input_ids), dtype=torch.bool, device="cpu"), None
+    pad = None if (pad := config._pad_token_tensor) is None else pad.to(input_ids.device)
     stream, ahead = torch.cuda.Stream(input_ids.device) if input_ids.is_cuda else None, None
 
     try:
@@ -32,7 +33,7 @@ def run(
         while True:
             tokens = sampler.choose(input_ids, logits)
             if padded is not None:
-                tokens = torch.where(padded, config._pad_token_tensor.to(tokens.device), tokens)
+                tokens = torch.where(padded, pad, tokens)
             input_ids = torch.cat([input_ids, tokens[:, None]], dim=1)
             verdicts = [on_device(input_ids, sampler.scores)] if on_device else []
             read = _reader(stream, [tokens, *verdicts])
