@@ -27,8 +27,8 @@ class SharedCacheDrafter(Drafter):
     model: Snapshot
 
     def __init__(self, model: Snapshot, target: Snapshot, key: object, most: int) -> None:
-        layers = zip(model.decoder.layers, model.backbone.layers, strict=True)
-        modules = [(layer.mixer.mixer, layer.mixer_of(each)) for layer, each in layers]  # type: ignore[attr-defined]
+        layers: Any = zip(model.decoder.layers, model.backbone.layers, strict=True)
+        modules = [(layer.mixer.mixer, layer.mixer_of(each)) for layer, each in layers]
         mixers = [(mixer, module, mixer.settings(module)) for mixer, module in modules]
         self.model, self.key, self.most = model._replace(mixers=mixers), key, most
         caches = {_cache_of(each): index for index, each in enumerate(target.mixers)}

@@ -102,7 +102,7 @@ def test_mtp_layers_that_transformers_has(name, current_model, tmp_path, device,
     own |= {f"{last}{n}.weight": torch.randn(width) for n in ("enorm", "hnorm", "shared_head.norm")}
     own[f"{last}eh_proj.weight"] = torch.randn(width, 2 * width) / 8
     save(_stored(plain, tmp_path) | own, tmp_path)
-    plain.config.name_or_path, plain.config.dtype = str(tmp_path), torch.float32
+    plain = type(plain).from_pretrained(tmp_path).to(device)
     plain._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2.*"]
     theirs = MtpModel.from_pretrained(plain).to(device)
 

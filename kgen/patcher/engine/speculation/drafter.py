@@ -1,6 +1,5 @@
 """What guesses the next tokens. A wrong guess costs time, and never changes the output."""
 
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +14,7 @@ from .workspace import Workspace
 Choose = Callable[[torch.Tensor, int], torch.Tensor]  # from the logits of one draft, and its index
 
 
-class Drafter(ABC):
+class Drafter:
     """It serves one call. `lengths` count each row's known tokens, and are negative once it ends.
 
     The last known token has not been through the target yet.
@@ -28,23 +27,23 @@ class Drafter(ABC):
     lags = False  # rounds without drafts leave it behind, until `catch_up`
     longest_pause = 2**30  # the most such rounds that it can catch up on
 
-    def open(self, workspace: Workspace, target: PagedModel, lengths: Any) -> None:  # noqa: B027
+    def open(self, workspace: Workspace, target: PagedModel, lengths: Any) -> None:
         """For prompts of these lengths."""
 
-    def read(self, tokens: Any, starts: Any, ends: Any, hidden: Any, calls: Counter[str]) -> None:  # noqa: B027
+    def read(self, tokens: Any, starts: Any, ends: Any, hidden: Any, calls: Counter[str]) -> None:
         """A chunk of the prompts, which has just been through the target."""
 
-    def catch_up(self, tokens: Any, starts: Any, ends: Any, calls: Counter[str]) -> None:  # noqa: B027
+    def catch_up(self, tokens: Any, starts: Any, ends: Any, calls: Counter[str]) -> None:
         """The rows had these lengths after the last round with drafts, and have those now."""
 
-    def reserve(self, starts: Any, ends: Any, count: int) -> None:  # noqa: B027
+    def reserve(self, starts: Any, ends: Any, count: int) -> None:
         """The next round begins at no length below `starts`, and ends at none above `ends`."""
 
-    @abstractmethod
     def draft(self, launch: Launch, tokens: Any, lengths: Any, count: int, choose: Choose) -> Any:
         """`[count, rows]` tokens, in a graph."""
+        raise NotImplementedError
 
-    def follow(self, launch: Launch, hidden: Any, chosen: Any, lengths: Any, accepted: Any) -> None:  # noqa: B027
+    def follow(self, launch: Launch, hidden: Any, chosen: Any, lengths: Any, accepted: Any) -> None:
         """After a check, with the target's hidden state and its token at each position."""
 
 

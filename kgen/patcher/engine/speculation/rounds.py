@@ -159,12 +159,12 @@ class Rounds:
         self._lengths.addcmul_(accepted + 1, lengths > 0)
         return torch.cat([chosen, accepted[None]])
 
-    def _check_for_host(self, count: int, launch: Launch) -> torch.Tensor:
+    def _check_for_host(self, count: int, launch: Launch) -> Any:
         """What the acceptance needs is left outside the graph's pool."""
         drafts, hidden, logits = self._check(launch, self._running_lengths(), count)
         self._tokens.T.scatter_(0, self._places(count), drafts)
         self._checked[: count + 1] = hidden
-        return logits  # type: ignore[no-any-return]
+        return logits
 
     def _accept_on_host(self, scores: Any, filters: Any, launch: Launch) -> torch.Tensor:
         lengths, hidden = self._running_lengths(), self._checked[: len(scores)]

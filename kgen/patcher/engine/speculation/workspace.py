@@ -22,7 +22,8 @@ class Workspace:
 
     @property
     def nbytes(self) -> int:
-        return sum(each.nbytes for each in (*self.memories.values(), *self._tensors.values()))  # type: ignore[attr-defined]
+        pages = sum(memory.nbytes for memory in self.memories.values())
+        return pages + sum(tensor.nbytes for tensor in self._tensors.values())
 
     def tensor(self, name: Hashable, dtype: torch.dtype, *shape: int) -> torch.Tensor:
         """The same one each time, unless its last axis has to grow, which voids the graphs."""

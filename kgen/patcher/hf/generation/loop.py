@@ -25,7 +25,7 @@ def run(
         (on_host if is_simple and not steps.custom.criterion else on_device).append(criterion)
     pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
     finished, padded = torch.zeros(len(input_ids), dtype=torch.bool, device="cpu"), None
-    pad = None if (pad := config._pad_token_tensor) is None else pad.to(input_ids.device)
+    pad: Any = None if (token := config._pad_token_tensor) is None else token.to(input_ids.device)
     stream, ahead = torch.cuda.Stream(input_ids.device) if input_ids.is_cuda else None, None
 
     try:

@@ -40,10 +40,8 @@ class Sampler:
     def choose(self, input_ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         """It may write into `logits`."""
         if self._processors or self.scores is not None or self.logits is not None:
-            shape, logits = logits.shape, logits.to(torch.float32, copy=True)
-            self.logits = None if self.logits is None else (*self.logits, logits)
-            logits = self._processors(input_ids, logits)
-            self.scores = None if self.scores is None else (*self.scores, logits)
+            shape, raw = logits.shape, logits.to(torch.float32, copy=True)
+            self.keep(raw, logits := self._processors(input_ids, raw))
             if logits.shape != shape or logits.dtype != torch.float32:
                 return self._choose_in_torch(input_ids, logits)
         self._ban(logits, input_ids.shape[1])
@@ -58,6 +56,10 @@ class Sampler:
         else:
             tokens = self._kernel.module.greedy(logits)  # type: ignore[union-attr]
         return tokens
+
+    def keep(self, logits: torch.Tensor, scores: torch.Tensor) -> None:
+        self.logits = None if self.logits is None else (*self.logits, logits)
+        self.scores = None if self.scores is None else (*self.scores, scores)
 
     def _noise(self, logits: torch.Tensor) -> torch.Tensor:
         """As torch.multinomial draws it."""

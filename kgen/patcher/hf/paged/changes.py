@@ -8,6 +8,7 @@ import torch
 from ...engine import Snapshot, store
 from .. import guard
 from ..context import adapter
+from ..generation.steps import Steps
 
 _CONTAINERS = (dict, OrderedDict, list)
 _OF_OTHER_CALLS = (
@@ -58,6 +59,24 @@ class Changes:
         places = (map(read, self._weights) for read in (torch.Tensor.data_ptr, torch.Tensor.stride))
         casts = guard.autocast_dtype(self._weights[0])
         return [*map(list, places), [*map(type, self._modules)], casts]
+
+
+class CallbackWatch:
+    """For one call of `generate`, whose custom callbacks may change the model."""
+
+    def __init__(self, steps: Steps, model: Snapshot, bound: Any) -> None:
+        self.key, self._steps, self._bound = graph_key(steps.snapshot), steps, bound
+        if any(steps.custom):  # one that replaces a weight must not free it under a graph
+            self._storages = [weight.untyped_storage() for weight in model.weights]
+            self._changes = Changes(steps.model, model, bound)
+
+    def has_changed(self) -> bool:
+        if not (any(self._steps.custom) and self._changes.has_any()):
+            return False
+        if isinstance(found := self._steps.inspect(), str) or graph_key(found) != self.key:
+            return True
+        self._changes = Changes(self._steps.model, found, self._bound)
+        return False
 
 
 def graph_key(model: Snapshot) -> object:

@@ -19,7 +19,7 @@ from ...engine.session import pool_for
 from ..generation.callbacks import stock_name
 from ..generation.steps import Steps
 from .caches import unload
-from .changes import Changes, graph_key
+from .changes import CallbackWatch
 from .sampler import PagedSampler
 
 _NO_ROOM = "the GPU has too little free memory for the cache of"
@@ -54,10 +54,7 @@ class PagedSteps:
 
     def first(self, input_ids: torch.Tensor, config: Any) -> Logits | None:
         steps, model, self._width = self._steps, self._model, input_ids.shape[1]
-        self._key = graph_key(steps.snapshot)
-        if any(self.custom):  # one that replaces a weight must not free it under a graph
-            self._storages = [weight.untyped_storage() for weight in model.weights]
-            self._changes = Changes(steps.model, model, self._bound)
+        self._watch = CallbackWatch(steps, model, self._bound)
         if model.dtype != model.like.dtype:
             embedding = model.embedding.weight
             weights = self._bound.binding.tensors(model.module)[0]
@@ -65,8 +62,8 @@ class PagedSteps:
             self._cast = Cast(model, weights)
             model = self._cast.model
         memory, pool = steps.sessions.pop()
-        if getattr(memory, "key", None) != self._key:
-            memory = Memory(model, self._paged, self._key, pool_for(model, pool))
+        if getattr(memory, "key", None) != self._watch.key:
+            memory = Memory(model, self._paged, self._watch.key, pool_for(model, pool))
         self._memory, left = memory, steps.max_length - self._width - 1
         self._scheduler = Scheduler(model, memory, self._prompts, max(left, 0), steps.patch.calls)
         return self._advance(input_ids)
@@ -77,12 +74,17 @@ class PagedSteps:
         if self.custom.streamer or input_ids.shape[1] >= self._steps.max_length:
             return None
         # The rows that end with this token may leave the pages that the others need.
-        if self._early or self._waiting() or not self._scheduler.has_room() or self._has_changed():
+        if (
+            self._early
+            or self._waiting()
+            or not self._scheduler.has_room()
+            or self._watch.has_changed()
+        ):
             return None
         return self._advance(input_ids)
 
     def next(self, input_ids: torch.Tensor) -> Any:
-        if self._memory is not None and self._has_changed():
+        if self._memory is not None and self._watch.has_changed():
             self._hand_over(input_ids.shape[1] - 1)
         return self._steps.next(input_ids) if self._memory is None else self._advance(input_ids)
 
@@ -161,14 +163,6 @@ class PagedSteps:
         column = np.zeros(len(input_ids), np.int64)
         column[list(tokens)] = list(tokens.values())
         return to_device(column, input_ids.device)
-
-    def _has_changed(self) -> bool:
-        if not (any(self.custom) and self._changes.has_any()):
-            return False
-        if isinstance(found := self._steps.inspect(), str) or graph_key(found) != self._key:
-            return True
-        self._changes = Changes(self._steps.model, found, self._bound)
-        return False
 
     def _hand_over(self, length: int) -> None:
         """Leave transformers' cache as the model's forward would have, after `length` tokens."""

@@ -29,7 +29,7 @@ def swap_all(walk: Walk) -> None:
 class SpeculativeGenerate(PagedGenerate):
     def __init__(self, walk: Walk, name: str, model: Any) -> None:
         super().__init__(walk, name, model)
-        self.drafters = Drafters(walk.context)
+        self._drafters = Drafters(walk.context)
 
     def __call__(self, patch: Patch, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
         config = guard.context() or generate.settings_of(model, arguments, keywords)
@@ -41,7 +41,7 @@ class SpeculativeGenerate(PagedGenerate):
             with torch.no_grad():
                 if isinstance(found := self._rebinder.inspect(patch, model), str):
                     raise UnsupportedError(found)
-                drafter = self.drafters.asked_for(config, model, found)
+                drafter = self._drafters.asked_for(config, model, found)
         except UnsupportedError as reason:
             patch.count_fallback(model, str(reason))
             return type(model).generate(model, *arguments, **keywords)
@@ -55,7 +55,7 @@ class SpeculativeGenerate(PagedGenerate):
         if reason := why_without_drafts(steps, sampler, rows, config):
             steps.patch.count_fallback(steps.model, f"{reason}, so its steps had no drafts")
             return self._loop(steps, sampler, *call)
-        target = self.drafters.target(steps.snapshot)
+        target = self._drafters.target(steps.snapshot)
         own: Any = DraftedSteps(steps, sampler, target, self._rebinder.bound, drafter, rows, config)
         # On the device, the loop's own small tensors would queue behind the round that runs ahead.
         ids = input_ids if any(steps.custom) else input_ids.cpu()

@@ -1,7 +1,7 @@
 """The drafter that a call of `generate` asks for, bound to its modules."""
 
 import weakref
-from typing import Any
+from typing import Any, TypeVar
 
 from ...decoder import Decoder
 from ...engine import Snapshot
@@ -16,7 +16,8 @@ from ..generation.binding import BoundModel
 from ..paged.changes import graph_key
 from ..paged.kernels import PagedKernels
 
-MOST_DRAFTS = 15  # a longer check would take the GEMMs' larger tiles
+T = TypeVar("T")
+MOST_DRAFTS = 15  # attention checks up to 16 tokens
 _MTP_DRAFTS = 7
 _RECURRENT_DRAFTS = 7  # each needs a copy of every recurrent state
 _OTHER_WAYS = (
@@ -33,7 +34,7 @@ class Drafters:
     def __init__(self, context: Context) -> None:
         self._context, self._paged = context, PagedKernels(context.kernels, drafts=True)
         self._bound = weakref.WeakKeyDictionary[Any, tuple[BoundModel, PagedKernels]]()
-        self.mtp_layers = weakref.WeakKeyDictionary[Any, Any]()  # by their targets
+        self._mtp_layers = weakref.WeakKeyDictionary[Any, Any]()  # by their targets
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._context,)
@@ -72,16 +73,15 @@ class Drafters:
             raise UnsupportedError("its vocabulary or its device is not the model's")
         asked = assistant.generation_config.num_assistant_tokens or MOST_DRAFTS
         most, key = _most(max(int(asked), 1), target, model), graph_key(model)
-        if (kind := getattr(model.decoder, "drafter", None)) is not None:
-            return kind(model, target, key, most)  # type: ignore[no-any-return]
-        return Assistant(model, paged, key, most)
+        own = getattr(model.decoder, "drafter", None)  # which reads the target's state
+        return own(model, target, key, most) if own else Assistant(model, paged, key, most)
 
     def _mtp(self, module: Any, target: Snapshot) -> Drafter:
         from . import mtp  # it needs the readers of checkpoints
 
-        if module not in self.mtp_layers:
-            self.mtp_layers[module] = mtp.load(module, target, self._context.table)
-        layer = mtp.tied(self.mtp_layers[module], target)
+        if module not in self._mtp_layers:
+            self._mtp_layers[module] = mtp.load(module, target, self._context.table)
+        layer = mtp.tied(self._mtp_layers[module], target)
         model, paged = self._snapshot(layer)
         binder = self._context.binder(layer.fusion)
         (fusion := Fusion()).bind(binder)
@@ -105,7 +105,7 @@ class Drafters:
         model = _required(found)
         if model.dtype != model.like.dtype or model.group is not None:
             raise UnsupportedError("it runs under autocast, or on several GPUs")
-        return _required(self._bound[module][1].snapshot(model))  # type: ignore[no-any-return]
+        return _required(self._bound[module][1].snapshot(model))
 
 
 def sampling_of(decoder: Decoder) -> str:
@@ -117,7 +117,7 @@ def _most(asked: int, *models: Snapshot) -> int:
     return min(asked, _RECURRENT_DRAFTS if is_recurrent else MOST_DRAFTS)
 
 
-def _required(found: Any) -> Any:
+def _required(found: T | str) -> T:
     if isinstance(found, str):
         raise UnsupportedError(found)
     return found

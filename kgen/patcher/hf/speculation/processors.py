@@ -21,7 +21,7 @@ _MOST_ROWS = 4  # the host calls them for each position of each
 class Processors(Sampler):
     def __init__(self, sampler: Sampler) -> None:
         vars(self).update(vars(sampler))
-        self.kept: list[tuple[torch.Tensor, torch.Tensor]] = []  # the first row's, by position
+        self.kept: list[tuple[torch.Tensor, torch.Tensor]] = []  # logits and scores, by position
 
     @property
     def need_the_host(self) -> bool:
@@ -64,8 +64,3 @@ class Processors(Sampler):
                 self.kept.append((raw, found))
                 own.copy_(F.pad(found[row], (0, width - found.shape[1]), value=-math.inf))
         return scores
-
-    def keep(self, position: int) -> None:
-        """For the output, once that position's token is a part of it."""
-        self.logits = None if self.logits is None else (*self.logits, self.kept[position][0])
-        self.scores = None if self.scores is None else (*self.scores, self.kept[position][1])

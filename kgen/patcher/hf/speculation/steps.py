@@ -20,7 +20,7 @@ from ...engine.speculation.workspace import Workspace
 from ..generation.sampler import Sampler
 from ..generation.steps import Steps
 from ..paged.caches import unload
-from ..paged.changes import Changes, graph_key
+from ..paged.changes import CallbackWatch
 from .drafters import sampling_of
 from .processors import Processors
 
@@ -67,12 +67,10 @@ class DraftedSteps:
         rule = self._processors.rule(sampling_of(model.decoder), model.decoder.head.n)
         self._on_host = self._processors.need_the_host or any(self.custom)
         self._runs_ahead = not (self._on_host or config.return_dict_in_generate)
-        self._model_key, self._width = graph_key(steps.snapshot), input_ids.shape[1]
-        key = (self._model_key, self._drafter.key, self._drafter.most, rule, rows, self._on_host)
-        if any(self.custom):  # one that replaces a weight must not free it under a graph
-            weights = model.weights + (self._drafter.model or model).weights
-            self._storages = [weight.untyped_storage() for weight in weights]
-            self._changes = Changes(steps.model, model, self._bound)
+        weights = model.weights + (self._drafter.model or model).weights
+        self._watch = CallbackWatch(steps, model._replace(weights=weights), self._bound)
+        self._width = input_ids.shape[1]
+        key = (self._watch.key, self._drafter.key, self._drafter.most, rule, rows, self._on_host)
         workspace, pool = steps.sessions.pop()
         if getattr(workspace, "key", None) != key:
             workspace = Workspace(key, pool_for(model, pool), model.like.device)
@@ -83,7 +81,7 @@ class DraftedSteps:
         shortest = to_device(self._processors.shortest - self._padding, workspace.device)
         self._rounds.choice.shortest.copy_(shortest)
         self._rounds.start(self._prompts, max(steps.max_length - self._width, 1))
-        self._given = input_ids.to(workspace.device) if self._on_host else None
+        self._given = input_ids.to(workspace.device) if self._on_host else input_ids
 
     def ahead(self, input_ids: torch.Tensor) -> Any:
         return self._steps.ahead(input_ids) if self._workspace is None else None
@@ -103,11 +101,7 @@ class DraftedSteps:
             tokens[row] = queue.popleft()
         self._length = input_ids.shape[1]
         if self._processors.kept:
-            self._processors.keep(self._length - self._round_start)
-            self._sampler.scores, self._sampler.logits = (
-                self._processors.scores,
-                self._processors.logits,
-            )
+            self._sampler.keep(*self._processors.kept[self._length - self._round_start])
         return torch.tensor(tokens, device=input_ids.device)
 
     def drop(self, finished: torch.Tensor) -> bool:
@@ -122,7 +116,7 @@ class DraftedSteps:
     def finish(self, returns_cache: bool, undone: int) -> None:
         if returns_cache and self._workspace is not None and self._length:
             self._hand_over(self._length)
-        self._close()
+        self._close(has_pages=True)
         self._steps.finish(returns_cache, undone)
 
     def _advance(self, input_ids: torch.Tensor) -> bool:
@@ -134,7 +128,7 @@ class DraftedSteps:
             rounds.launch(self._process if self._on_host else None)
         if self._runs_ahead and (rounds.furthest < rounds.limits).any():
             rounds.launch()
-        if self._length and self._has_changed():  # the GPU is busy meanwhile
+        if self._length and self._watch.has_changed():  # the GPU is busy meanwhile
             return False
         for row, tokens in rounds.read().items():
             self._queues[row] += tokens
@@ -145,28 +139,18 @@ class DraftedSteps:
         rounds, texts = self._rounds, {}
         for row in np.flatnonzero(rounds.lengths < rounds.limits).tolist():
             new = tokens[row, len(self._prompts[row]) : rounds.lengths[row] + len(logits) - 1]
-            texts[row] = torch.cat([self._given[row], new])  # type: ignore[index]
+            texts[row] = torch.cat([self._given[row], new])
         return self._processors.apply(logits, texts), self._processors.filters
-
-    def _has_changed(self) -> bool:
-        if not (any(self.custom) and self._changes.has_any()):
-            return False
-        if isinstance(found := self._steps.inspect(), str) or graph_key(found) != self._model_key:
-            return True
-        self._changes = Changes(self._steps.model, found, self._bound)
-        return False
 
     def _hand_over(self, length: int) -> None:
         """Leave transformers' cache as the model's forward would have, after `length` tokens."""
         target, cache = self._rounds.target, next(iter(self._steps.cache.values()))
-        self._workspace.key, lengths = None, length - self._padding  # type: ignore[union-attr]
+        lengths = length - self._padding
         unload(target.memory, *self._target, target.tables, lengths, cache, length)
         self._steps.advance({}, length + 1 - self._width)
-        self._close()
+        self._close(has_pages=False)
 
-    def _close(self) -> None:
-        workspace, self._workspace, self._rounds = self._workspace, None, None  # type: ignore[assignment]
+    def _close(self, has_pages: bool) -> None:
+        workspace, self._workspace = self._workspace, None
         if workspace is not None:
-            self._steps.sessions.put(
-                workspace, self._target[0], lambda keep: keep and bool(workspace.key)
-            )
+            self._steps.sessions.put(workspace, self._target[0], lambda keep: keep and has_pages)
