@@ -85,6 +85,8 @@ def test_training_gives_transformers_gradients(name, current_model, device):
     expected, patch = gradients(), library.patch(model, training=True, strict=True)
     torch.testing.assert_close(gradients(), expected, rtol=1e-3, atol=1e-4)
     assert "rmsnorm" in {name.split("_")[0] for name in patch.calls} and not patch.fallbacks
+    has_plain_loss = not hasattr(model, "router_aux_loss_coef") and name != "muse_glimmer"
+    assert any(each.startswith("linear_cross_entropy") for each in patch.calls) == has_plain_loss
 
 
 @pytest.mark.usefixtures("no_gradients", "small_pages")

@@ -114,7 +114,7 @@ def test_mtp_layers_that_transformers_has(name, current_model, tmp_path, device,
     assert torch.equal(got, plain.generate(**options))
     hidden = plain.model(ids[:, :-1]).last_hidden_state
     cache = transformers.cache_utils.MtpCache(config=plain.config.get_mtp_config())
-    expected = theirs(ids[:, 1:], hidden, None, ids[:, :-1], cache)[1][:, 0]
+    expected = theirs(ids[:, 1:], hidden, ids[:, 1:] > 0, ids[:, :-1], cache)[1][:, 0]
     torch.testing.assert_close(seen[0], expected, **CLOSE)
 
 

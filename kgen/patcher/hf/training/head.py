@@ -21,7 +21,7 @@ from ..guard import Functions, forward_slot, require_stock
 from ..guard.backward import backward_hooks
 from ..guard.functions import undecorated
 from ..swap import Declined, Forward
-from . import listing
+from . import listing, outputs
 from .probe import IGNORED, probe
 from .swap import TrainingSwap, computing_dtype, name_of
 
@@ -68,9 +68,7 @@ class HeadAndLoss(TrainingSwap):
         self._functions.add(losses, "ForCausalLMLoss")
         self._functions.add_calls_of_module(nn.Linear)
         context.probe(model, self._decoder, partial(probe, self._scaling, self._stock_loss))
-        from .outputs import OutputWithoutLogits  # it needs transformers
-
-        self._output = OutputWithoutLogits
+        self._outputs = outputs.without_logits(model)
         self.kernel_name = name_of(self._kernels, self._request, head.weight.dtype)
 
     def install(self, patch: Patch, module: Any) -> None:
@@ -130,7 +128,7 @@ class HeadAndLoss(TrainingSwap):
         rest = {name: value for name, value in output.items() if name != "logits"}
         if not isinstance(loss, Declined):
             shape = getattr(count, "shape", ())  # as dividing by it would leave it
-            return self._output(loss=loss.reshape(shape), **rest)
+            return self._outputs[type(output)](loss=loss.reshape(shape), **rest)
         self.count_fallback(patch, model, loss.reason)
         loss = self._stock_loss(output.logits, labels, model.config.vocab_size, **keywords)
         return type(output)(loss=loss, logits=output.logits, **rest)

@@ -1,6 +1,5 @@
 """The probe of a language model's head and its loss."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import nn
 from ... import probes
 from ...decoder import Scaling
 from ...probes import BATCH, HIDDEN, TOKENS, VOCABULARY
+from . import outputs
 
 IGNORED = -100
 
@@ -28,7 +28,7 @@ def probe(scaling: Scaling, loss: Callable[..., Any], model: Any) -> None:
         kept = targets != IGNORED
         total = -logits.log_softmax(-1)[kept].gather(1, targets[kept][:, None]).sum()
         output = twin(input_ids=labels.clamp(min=0), labels=labels, **given)
-        if type(output).__name__ != "CausalLMOutputWithPast":
+        if type(output) not in outputs.without_logits(model):
             raise probes.MismatchError(f"it returns a {type(output).__name__}")
         expected = total / given.get("num_items_in_batch", kept.sum())
         probes.require_close("its loss", output.loss[None], expected[None])
@@ -38,5 +38,11 @@ class _Backbone(nn.Module):
     states: torch.Tensor
 
     def forward(self, *_: Any, **__: Any) -> Any:
-        outputs = sys.modules["transformers.modeling_outputs"]
-        return outputs.BaseModelOutputWithPast(last_hidden_state=self.states)
+        return _States([self.states])
+
+
+class _States(list[torch.Tensor]):
+    """A backbone's output, in which all that a model only passes on is None."""
+
+    def __getattr__(self, name: str) -> torch.Tensor | None:
+        return self[0] if name == "last_hidden_state" else None
