@@ -20,7 +20,7 @@ HYBRID = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"]
 CAUSAL = [
     name
     for name, parts in PARTS.items()
-    if name not in (*HYBRID, *CURRENT)
+    if name not in (*HYBRID, *CURRENT) and not name.endswith("_assistant")
     if any(isinstance(part, Decoder) and part.is_text_only for part in parts)
 ]
 SPARSE = [name for name in CAUSAL if any(isinstance(part, Mixture) for part in PARTS[name])]

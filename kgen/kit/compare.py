@@ -26,6 +26,7 @@ class Tolerance:
     noise: float = 4 * 2.0**-23  # scaled error allowed on top: float32 sums in another order
     exact: bool = False  # equal values, and no float64 truth
     few_terms: bool = False  # torch's error is then the worst of the reference's `on_other_grids`
+    by_matrix: bool = False  # in a result of over three axes, the last two count as one row
 
 
 EXACT = Tolerance(exact=True)
@@ -84,7 +85,8 @@ def expect_close(
     _raise_at_first(torch.where(finite, ~got.isfinite(), ~same & ~borderline), name, got, own)
 
     truth = truth.double().where(finite, 0.0)
-    scale = _scale(truth).clamp_min(limits.smallest_normal)
+    rows = truth.flatten(-2) if tolerance.by_matrix and truth.dim() > 3 else truth
+    scale = _scale(rows).reshape(truth.shape).clamp_min(limits.smallest_normal)
 
     def error_of(result: torch.Tensor) -> torch.Tensor:
         distance = (result.double() - truth).abs()

@@ -3,9 +3,12 @@
 from itertools import product
 
 import pytest
-from support import assert_keeps_its_contract, assert_passes_ruff, assert_refused
+from support import assert_keeps_its_contract, assert_passes_ruff, assert_refused, edit
 
+from kgen.kit.compare import MismatchError
 from kgen.kit.tensors import Tensors
+from kgen.runtime import loader
+from kgen.verify import cases
 
 SMALL = {"family": "gated_delta_net", "key_heads": 1, "value_heads": 2, "key_dim": 16}
 SLOW_VARIANTS = {
@@ -61,3 +64,15 @@ def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
 def test_value_heads_are_a_multiple_of_the_key_heads(kgen):
     result = kgen("render", "gated_delta_net", "--key-heads", 2, "--value-heads", 3)
     assert_refused(result, "value_heads", "multiple")
+
+
+@pytest.mark.parametrize("seed", [7, 27])
+def test_a_states_vanishing_rows_raise_no_alarm_but_a_wrong_state_does(seed, write_kernel, device):
+    kernel = write_kernel("gated_delta_net", key_heads=2, value_heads=4)
+    harness = kernel.spec.family.harness(kernel.spec.parameters)
+    (case,) = (case for case in harness.cases([]) if case.name == "prefill: large values")
+    expected = cases.expect(case, harness.reference(), device, seed)
+    cases.check(case, loader.load_file(kernel.path), expected, device, seed)
+    edit(kernel.path, "_to_fragments(state,", "_to_fragments(state * 1.02,")
+    with pytest.raises(MismatchError):
+        cases.check(case, loader.load_file(kernel.path), expected, device, seed)

@@ -89,9 +89,10 @@ class TableStage(AttentionStage):
         block_t = min(128 if index == 1 else 64, max(32_768 // self._row_bytes, 16))
         programs, most = 3 if index == 0 and is_small else 1, 128 * (is_small and target.tma)
         tile = TableTile(block_t, programs, self._warps, 3, target.pdl, 0)
-        if p.drafts:  # each token has programs of its own, and two fit on a multiprocessor
-            tile = replace(tile, block_t=min(max(32_768 // self._row_bytes, 16), 128))
-            tile = replace(tile, programs=2, num_stages=2)
+        if p.drafts:  # each token has programs of its own
+            block_t = min(max(16_384 // self._row_bytes, 16), 64)
+            programs, stages = (3, 2) if is_small else (2, 3)
+            tile = replace(tile, block_t=block_t, programs=programs, num_stages=stages)
         elif index == 2:
             block_t = min(block_t, 32) if self._row_bytes >= 256 else block_t
             tile = replace(tile, block_t=block_t, programs=2, maxnreg=most)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 import triton
@@ -41,6 +42,12 @@ class DeltaNetHarness(RecurrentHarness):
     def recipe(self, size: Size, signature: Signature | None = None, shrunk: bool = True) -> Recipe:
         recipe = super().recipe(size, signature, shrunk)
         return self._as_steps(recipe, 3) if signature is self.parameters.steps else recipe
+
+    def case(self, name: str, recipe: Recipe, **options: Any) -> Case:
+        """A query mixes a state's rows, of which large inputs leave some at 1e-10 of the rest."""
+        case = super().case(name, recipe, **options)
+        is_uneven = name == "prefill: large values"
+        return replace(case, tolerance=replace(case.tolerance, by_matrix=is_uneven))
 
     def own_cases(self, limits: Sequence[Size]) -> Iterator[Case]:
         yield from super().own_cases(limits)

@@ -334,7 +334,7 @@ def hook_on(path):
     ("change", "options", "reason"),
     [
         (None, {"num_beams": 2}, "beam search"),
-        (None, {"prompt_lookup_num_tokens": 2, "rows": 1}, "assisted"),
+        (None, {"assistant_early_exit": 1, "rows": 1}, "assistant_early_exit"),
         (None, {"use_cache": False}, "DynamicCache"),
         (None, {"cache_implementation": "static", "disable_compile": True}, "DynamicCache"),
         (None, {"output_hidden_states": True}, "hidden states"),

@@ -59,7 +59,7 @@ class Recording:
 def model_and_memory():
     def mixer(paging):
         width = min(paging.size, SIZE)
-        new_pages = lambda count, like: Pages(torch.zeros(count, width).long())  # noqa: E731
+        new_pages = lambda count, *_: Pages(torch.zeros(count, width).long())  # noqa: E731
         return SimpleNamespace(paging=lambda _: paging, new_pages=new_pages)
 
     model = SimpleNamespace(

@@ -228,10 +228,10 @@ def _even_chunk(tokens: int) -> int:
 
 
 def working_bytes(model: Snapshot, tokens: int, rows: int) -> int:
-    """Generously, for a forward: a layer's results twice, and those of the experts. Then logits."""
+    """For a forward and its logits. torch may hold a layer's results three times, in pieces."""
     head, layers = model.decoder.head, len(model.decoder.layers)
     outputs = (w.shape[-2] for w in model.weights if w.ndim > 1 and w.shape[-2] != head.n)
-    widths = 2 * sum(outputs) // layers + 8 * head.k
+    widths = 3 * sum(outputs) // layers + 8 * head.k
     return int(tokens * widths * model.like.itemsize + rows * head.n * _SAMPLER_BYTES)
 
 
