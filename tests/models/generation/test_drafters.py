@@ -46,6 +46,19 @@ def test_a_model_accepts_all_drafts_of_its_twin(options, pair, device, monkeypat
     assert patch.checks == {3: 4}
 
 
+@pytest.mark.parametrize("oddity", ["another dtype", "NaN logits"])
+def test_an_odd_assistant_changes_no_token(oddity, pair, device, monkeypatch):
+    model, patch, plain = pair(num_hidden_layers=1)
+    assistant = copy.deepcopy(plain).to(torch.bfloat16 if "dtype" in oddity else torch.float32)
+    assistant.lm_head.weight[0] *= torch.nan if "NaN" in oddity else 1
+    always_draft(monkeypatch, 1)
+    options = left_padded([range(1, 5)], device) | GREEDY | {"max_new_tokens": 2}
+    for more in ({}, {"do_sample": True, "top_k": 1}):
+        got = model.generate(**options | more, assistant_model=assistant)
+        assert torch.equal(got, plain.generate(**options))
+    assert patch.checks and not patch.fallbacks
+
+
 def test_an_assistant_without_an_architecture_keeps_transformers_loop(pair, tiny_model, device):
     model, patch, plain = pair(num_hidden_layers=1)
     options = left_padded([range(1, 5)], device) | GREEDY | {"max_new_tokens": 2}

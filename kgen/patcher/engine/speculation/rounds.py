@@ -139,7 +139,8 @@ class Rounds:
 
     def _check(self, launch: Launch, lengths: torch.Tensor, count: int) -> tuple[Any, Any, Any]:
         def choose(logits: torch.Tensor, index: int) -> Any:
-            return self.choice.draft(launch, logits, index, lengths)
+            is_usual = logits.dtype == self.target.model.dtype  # an assistant may have another
+            return self.choice.draft(launch, logits if is_usual else logits.float(), index, lengths)
 
         ids = last_tokens(self._tokens, lengths, 1)
         if count:
