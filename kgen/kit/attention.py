@@ -1,12 +1,19 @@
 """What the harnesses of attention over a cache share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import Any
+from unittest import mock
+
+import triton
 
 from kgen.kit import tensors as kinds
+from kgen.kit.buckets import Size
 from kgen.kit.compare import Tolerance
 from kgen.kit.derived import Recipe, SignatureHarness
-from kgen.kit.tensors import Values
+from kgen.kit.harness import Implementation
+from kgen.kit.signature import Signature
+from kgen.kit.tensors import Tensors, Values
 
 
 class AttentionHarness(SignatureHarness):
@@ -23,6 +30,36 @@ class AttentionHarness(SignatureHarness):
     def tolerance(self, recipe: Recipe) -> Tolerance:
         """An error in a logit is one in its weight, and there are few rows to average over."""
         return Tolerance(rms=1.5, noise=32 * 2.0**-23)
+
+
+class StepHarness(AttentionHarness):
+    """A size is a batch and a context. One number is a batch."""
+
+    axes = ("batch", "context")
+    value_size, layout_size = 4, 2
+    longest_tested: int  # tokens in a row of most cases, however long its cache is
+
+    def describe(self, size: Size) -> str:
+        return super().describe(size if isinstance(size, tuple) else (size, 512))
+
+    def recipe(self, size: Size, signature: Signature | None = None, shrunk: bool = True) -> Recipe:
+        """Workloads have full rows. Other cases have short ones of different lengths."""
+        batch, context = size if isinstance(size, tuple) else (size, 40 if shrunk else 512)
+        longest = min(context, self.longest_tested)
+        lengths = [longest // (row + 1) if shrunk else context for row in range(batch)]
+        return self._with_rows(lengths, context, starts=shrunk)
+
+    def entry(
+        self, implementation: Implementation, recipe: Recipe, tensors: Tensors
+    ) -> Callable[..., Any]:
+        """The interpreter cuts rows as a real GPU would."""
+        run = super().entry(implementation, recipe, tensors)
+        if isinstance(implementation, ModuleType) and triton.knobs.runtime.interpret:
+            return mock.patch.object(implementation, "_multiprocessors", lambda _: 132)(run)
+        return run
+
+    def _with_rows(self, lengths: Sequence[int], context: int, starts: bool = False) -> Recipe:
+        raise NotImplementedError
 
 
 def with_far_pages(near: Mapping[str, Any], table: str, caches: Sequence[str]) -> dict[str, Any]:

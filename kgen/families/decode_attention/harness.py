@@ -2,14 +2,10 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from types import ModuleType
-from typing import Any
-from unittest import mock
 
 import torch
-import triton
 
 from kgen.families.decode_attention.parameters import AttentionParameters
 from kgen.families.decode_attention.reference import Builtin, Reference
@@ -20,10 +16,7 @@ from kgen.kit.compare import expect_same_bits
 from kgen.kit.derived import Recipe
 from kgen.kit.harness import Case, Implementation, Promise, Reach
 from kgen.kit.refusals import expect_refusal
-from kgen.kit.signature import Signature
 from kgen.kit.tensors import Tensors, Values
-
-_LONGEST_TESTED = 300  # tokens in a row of most cases, however long its cache is
 
 
 @functools.cache
@@ -37,32 +30,18 @@ def _nan_beyond(slot: int) -> Values:
     return values
 
 
-class AttentionHarness(attention.AttentionHarness):
-    """A size is a batch and a context. One number is a batch."""
-
+class AttentionHarness(attention.StepHarness):
     parameters: AttentionParameters
-    axes = ("batch", "context")
     bench_sizes = ((1, 512), (16, 512), (1, 32_768), (64, 2048))
     sample_sizes = ((1, 70), (5, 300), (2, 4200))
     normal_size = (2, 333)
-    value_size = 4
-    layout_size = 2
+    longest_tested = 300
 
     def reference(self) -> Implementation:
         return Reference(self.parameters)
 
     def peers(self) -> Mapping[str, Implementation]:
         return {"torch": Builtin(self.parameters)}
-
-    def describe(self, size: Size) -> str:
-        return super().describe(size if isinstance(size, tuple) else (size, 512))
-
-    def recipe(self, size: Size, signature: Signature | None = None, shrunk: bool = True) -> Recipe:
-        """Workloads have full rows. Other cases have short ones of different lengths."""
-        batch, context = size if isinstance(size, tuple) else (size, 40 if shrunk else 512)
-        longest = min(context, _LONGEST_TESTED)
-        lengths = [longest // (row + 1) if shrunk else context for row in range(batch)]
-        return self._with_rows(lengths, context, starts=shrunk)
 
     def _with_rows(self, lengths: Sequence[int], context: int, starts: bool = False) -> Recipe:
         p, batch = self.parameters, len(lengths)
@@ -79,15 +58,6 @@ class AttentionHarness(attention.AttentionHarness):
             "query_scales": kinds.normal(mean=1.0, scale=0.2),
         }
         return Recipe(p.signature, {**p.signature.sizes, **axes}, values)
-
-    def entry(
-        self, implementation: Implementation, recipe: Recipe, tensors: Tensors
-    ) -> Callable[..., Any]:
-        """The interpreter cuts rows as a real GPU would."""
-        run = super().entry(implementation, recipe, tensors)
-        if isinstance(implementation, ModuleType) and triton.knobs.runtime.interpret:
-            return mock.patch.object(implementation, "_multiprocessors", lambda _: 132)(run)
-        return run
 
     def own_cases(self, limits: Sequence[Size]) -> Iterator[Case]:
         p, rows = self.parameters, self._with_rows

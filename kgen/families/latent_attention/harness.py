@@ -2,13 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import ModuleType
-from typing import Any
-from unittest import mock
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
-import triton
 
 from kgen.families.latent_attention.parameters import LatentParameters
 from kgen.families.latent_attention.reference import Builtin, Reference
@@ -18,11 +14,9 @@ from kgen.kit.buckets import Size
 from kgen.kit.compare import expect_same_bits
 from kgen.kit.derived import Recipe
 from kgen.kit.harness import Case, Implementation, Promise, Reach
-from kgen.kit.signature import Signature
 from kgen.kit.tensors import Tensors, Values
 
 _CACHES = ("latent_cache", "rope_cache")
-_LONGEST_TESTED = 150  # tokens in a row of most cases, however long its cache is
 
 
 @functools.cache
@@ -34,41 +28,18 @@ def _nan_from(slot: int) -> Values:
     return values
 
 
-class LatentHarness(attention.AttentionHarness):
-    """A size is a batch and a context. One number is a batch."""
-
+class LatentHarness(attention.StepHarness):
     parameters: LatentParameters
-    axes = ("batch", "context")
     bench_sizes = ((1, 512), (16, 2048), (1, 32_768), (64, 4096))
     sample_sizes = ((1, 70), (5, 300), (33, 40))
     normal_size = (2, 140)
-    value_size = 4
-    layout_size = 2
+    longest_tested = 150
 
     def reference(self) -> Implementation:
         return Reference(self.parameters)
 
     def peers(self) -> Mapping[str, Implementation]:
         return {"torch, the attention alone": Builtin(self.parameters)}
-
-    def describe(self, size: Size) -> str:
-        return super().describe(size if isinstance(size, tuple) else (size, 512))
-
-    def recipe(self, size: Size, signature: Signature | None = None, shrunk: bool = True) -> Recipe:
-        """Workloads have full rows. Other cases have short ones of different lengths."""
-        batch, context = size if isinstance(size, tuple) else (size, 40 if shrunk else 512)
-        longest = min(context, _LONGEST_TESTED)
-        lengths = [longest // (row + 1) if shrunk else context for row in range(batch)]
-        return self._with_rows(lengths, context, starts=shrunk)
-
-    def entry(
-        self, implementation: Implementation, recipe: Recipe, tensors: Tensors
-    ) -> Callable[..., Any]:
-        """The interpreter cuts rows as a real GPU would."""
-        run = super().entry(implementation, recipe, tensors)
-        if isinstance(implementation, ModuleType) and triton.knobs.runtime.interpret:
-            return mock.patch.object(implementation, "_multiprocessors", lambda _: 132)(run)
-        return run
 
     def own_cases(self, limits: Sequence[Size]) -> Iterator[Case]:
         size, rows = self.parameters.page_size, self._with_rows
