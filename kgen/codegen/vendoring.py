@@ -111,7 +111,8 @@ def _listed(spec: Spec) -> list[str]:
 def _wrapped(items: Iterable[tuple[str, Any]]) -> list[str]:
     pairs = (f'"{k}":\0{json.dumps(v) if isinstance(v, str) else repr(v)}' for k, v in items)
     options: Any = {"subsequent_indent": " ", "break_long_words": False, "break_on_hyphens": False}
-    lines = textwrap.wrap(f"{{{', '.join(pairs)}}},", LINE_LENGTH - 8, **options)
+    width = LINE_LENGTH - 9  # its indent, and a closing bracket
+    lines = textwrap.wrap(f"{{{', '.join(pairs)}}},", width, **options)
     return [line.replace("\0", " ") for line in lines]
 
 
