@@ -1,10 +1,13 @@
 """What the harnesses of attention over a cache share."""
 
+import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 from unittest import mock
 
+import torch
 import triton
 
 from kgen.kit import tensors as kinds
@@ -60,6 +63,17 @@ class StepHarness(AttentionHarness):
 
     def _with_rows(self, lengths: Sequence[int], context: int, starts: bool = False) -> Recipe:
         raise NotImplementedError
+
+
+@functools.cache
+def nan_from(slot: int, axis: int = 1) -> Values:
+    """For a cache that has its slots along that axis."""
+
+    def values(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+        empty.normal_(generator=generator).transpose(0, axis)[slot:] = math.nan
+        return empty
+
+    return values
 
 
 def with_far_pages(near: Mapping[str, Any], table: str, caches: Sequence[str]) -> dict[str, Any]:

@@ -1,11 +1,7 @@
 """Caches and indices that make sense together, and the cases that a signature cannot know."""
 
-import functools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-
-import torch
 
 from kgen.families.decode_attention.parameters import AttentionParameters
 from kgen.families.decode_attention.reference import Builtin, Reference
@@ -16,18 +12,7 @@ from kgen.kit.compare import expect_same_bits
 from kgen.kit.derived import Recipe
 from kgen.kit.harness import Case, Implementation, Promise, Reach
 from kgen.kit.refusals import expect_refusal
-from kgen.kit.tensors import Tensors, Values
-
-
-@functools.cache
-def _nan_beyond(slot: int) -> Values:
-    """For either layout, since a contiguous cache has its slots where a paged one has its heads."""
-
-    def values(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-        empty.normal_(generator=generator)[:, :, slot:] = math.nan
-        return empty
-
-    return values
+from kgen.kit.tensors import Tensors
 
 
 class AttentionHarness(attention.StepHarness):
@@ -83,7 +68,9 @@ class AttentionHarness(attention.StepHarness):
                 yield self.case("stray lengths", some.but(values=strays))
         else:
             yield self.case("a cache that has wrapped around", rows([451, 150, 151], 150))
-            unwritten = dict.fromkeys(("k_cache", "v_cache"), _nan_beyond(70 - p.append))
+            unwritten = dict.fromkeys(
+                ("k_cache", "v_cache"), attention.nan_from(70 - p.append, axis=2)
+            )
             yield self.case("NaN beyond the rows", rows([70, 5], 150).but(values=unwritten))
             strays = {"starts": kinds.listed(-5, 2**30, 3), "lengths": kinds.listed(9, 9, -1)}
             yield self.case("stray starts and lengths", rows([9] * 3, 20).but(values=strays))

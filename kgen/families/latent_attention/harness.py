@@ -1,7 +1,5 @@
 """Caches and indices that make sense together, and the cases that a signature cannot know."""
 
-import functools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
@@ -14,18 +12,9 @@ from kgen.kit.buckets import Size
 from kgen.kit.compare import expect_same_bits
 from kgen.kit.derived import Recipe
 from kgen.kit.harness import Case, Implementation, Promise, Reach
-from kgen.kit.tensors import Tensors, Values
+from kgen.kit.tensors import Tensors
 
 _CACHES = ("latent_cache", "rope_cache")
-
-
-@functools.cache
-def _nan_from(slot: int) -> Values:
-    def values(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-        empty.normal_(generator=generator)[:, slot:] = math.nan
-        return empty
-
-    return values
 
 
 class LatentHarness(attention.StepHarness):
@@ -48,7 +37,7 @@ class LatentHarness(attention.StepHarness):
         # A GPU has programs for one split of these, and for more splits than are mixed at once.
         yield self.case("one long row among many", rows([200, *[1] * 66], 200), compiled=False)
         yield self.case("a long row", rows([1100], 1100), compiled=False)
-        unwritten = dict.fromkeys(_CACHES, _nan_from(8))
+        unwritten = dict.fromkeys(_CACHES, attention.nan_from(8))
         yield self.case("NaN beyond the rows", rows([9, 5], 40).but(values=unwritten))
         strays = {"starts": kinds.listed(-5, 2**30, 3), "lengths": kinds.listed(2**30, 9, -1)}
         yield self.case("stray starts and lengths", rows([9] * 3, 20).but(values=strays))

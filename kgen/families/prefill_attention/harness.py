@@ -1,12 +1,8 @@
 """Sequences and pages that make sense together, and the cases that a signature cannot know."""
 
-import functools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
-
-import torch
 
 from kgen.families.prefill_attention.parameters import PrefillParameters
 from kgen.families.prefill_attention.reference import Builtin, Reference
@@ -18,18 +14,9 @@ from kgen.kit.derived import Recipe
 from kgen.kit.harness import Case, Implementation, Promise, Reach, Workload
 from kgen.kit.refusals import expect_refusal
 from kgen.kit.signature import Signature
-from kgen.kit.tensors import Tensors, Values
+from kgen.kit.tensors import Tensors
 
 _LONGEST_TESTED = 70  # new tokens of a sequence in most cases
-
-
-@functools.cache
-def _nan_from(slot: int) -> Values:
-    def values(empty: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-        empty.normal_(generator=generator)[:, slot:] = math.nan
-        return empty
-
-    return values
 
 
 class PrefillHarness(attention.AttentionHarness):
@@ -72,7 +59,7 @@ class PrefillHarness(attention.AttentionHarness):
         yield self.case("a soft cap", self.recipe((2, 5)).but(scalars={"soft_cap": 1.5}))
         many = self._with([(row % 3, row % 65 == 0) for row in range(131)])
         yield self.case("more sequences than are searched at once", many, compiled=False)
-        unwritten = dict.fromkeys(("k_cache", "v_cache"), _nan_from(9))
+        unwritten = dict.fromkeys(("k_cache", "v_cache"), attention.nan_from(9))
         yield self.case("NaN past the lengths", self._with([(4, 5), (0, 9)]).but(values=unwritten))
         two = self._with([(3 * size - 4, 4)] * 2)
         for name, values in {

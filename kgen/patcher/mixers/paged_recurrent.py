@@ -44,10 +44,8 @@ class Paged(PagedMixer):
         held = (*pages.tensors, slots, batch.lengths)
         if batch.starts is None:
             return launch(kernel, x, *held, *weights)
-        places, options = (
-            (batch.starts[:-1], batch.starts.diff()),
-            self.mixer.prefill_options(module),
-        )
+        places = (batch.starts[:-1], batch.starts.diff())
+        options = self.mixer.prefill_options(module)
         return launch(kernel, x, *held, *places, *weights, **options, entry_point="prefill")
 
     def _steps(self, launch: Launch, x: Any, held: Any, batch: PagedBatch, weights: Any) -> Any:

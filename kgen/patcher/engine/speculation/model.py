@@ -30,7 +30,7 @@ class PagedModel:
     ) -> None:
         if name not in workspace.memories:
             workspace.memories[name] = Memory(model, paged, None, None, undone)
-        self.model, self.paged, self.memory = model, paged, workspace.memories[name]
+        self.model, self.memory = model, workspace.memories[name]
         self._name, self._workspace = name, workspace
         self.tables: dict[Paging, PageTable] = {}
         self.page_tables: dict[Paging, torch.Tensor] = {}  # on the device

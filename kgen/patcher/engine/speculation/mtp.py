@@ -48,10 +48,8 @@ class MultiTokenPrediction(Drafter):
         self.model, self._paged, self._fusion, self.key, self.most = model, paged, fusion, key, most
 
     def open(self, workspace: Workspace, target: PagedModel, lengths: Any) -> None:
-        self._own, self._target = (
-            PagedModel("drafter", self.model, self._paged, workspace, 0),
-            target,
-        )
+        self._target = target
+        self._own = PagedModel("drafter", self.model, self._paged, workspace, 0)
         self._own.open(lengths)
         shape = (len(lengths), self.model.decoder.head.k)
         self._hidden = workspace.tensor("hidden", self.model.dtype, *shape).zero_()
