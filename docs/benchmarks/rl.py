@@ -36,6 +36,8 @@ def grpo(patched, tokens):
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     torch.manual_seed(0)
+    # cuDNN's attention builds a plan for each new length, which would swamp an unpatched step.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     model = building.build(config.read(str(MODELS / "qwen3-0.6b.json"), "float32"), "cuda")
     words = Tokenizer(models.WordLevel({str(n): n for n in range(model.config.vocab_size)}, "2"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
