@@ -117,8 +117,8 @@ def fp8(block=(32, 64)):
     return config, pack
 
 
-def fp4(kind="nvfp4", is_exact=True):
-    """Its makers divide by the whole scale. Only for a power of two is multiplying exactly that."""
+def fp4(kind="nvfp4", global_scale=None):
+    """NVFP4's global scale, by which its makers divide, is else the one that they would choose."""
     theirs = pytest.importorskip("compressed_tensors.quantization")
     from compressed_tensors.compressors import BaseCompressor
 
@@ -131,7 +131,7 @@ def fp4(kind="nvfp4", is_exact=True):
     def pack(weight):
         low, high = weight.float().unflatten(1, (-1, scheme.weights.group_size)).aminmax(dim=2)
         whole = theirs.utils.generate_gparam(low.min(), high.max()) if kind == "nvfp4" else None
-        whole = whole.log2().floor().exp2() if whole is not None and is_exact else whole
+        whole = whole if global_scale is None else torch.tensor([global_scale])
         scales, _ = theirs.utils.calculate_qparams(low, high, scheme.weights, whole)
         tensors = {"weight": weight, "weight_scale": scales}
         if whole is not None:
@@ -142,15 +142,18 @@ def fp4(kind="nvfp4", is_exact=True):
     return config, pack
 
 
-def modelopt_nvfp4():
+def modelopt_nvfp4(global_scale=None):
     """It has compressed-tensors' bytes under other names, and its whole scale multiplies."""
     config = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
-    _, theirs = fp4()
+    _, theirs = fp4(global_scale=global_scale)
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 
     def pack(weight):
-        own, twin = theirs(weight)
+        own, _ = theirs(weight)
         tensors = {"weight": own["weight_packed"], "weight_scale": own["weight_scale"]}
         whole = 1 / own["weight_global_scale"][0]
+        scales = (own["weight_scale"].float() * whole).repeat_interleave(16, 1)
+        twin = unpack_fp4_from_uint8(own["weight_packed"], *weight.shape).float() * scales
         return tensors | {"weight_scale_2": whole, "input_scale": torch.ones(())}, twin
 
     return config | {"ignore": ["lm_head"]}, pack

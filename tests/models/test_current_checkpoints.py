@@ -136,14 +136,44 @@ def test_a_checkpoint_gives_its_twins_weights_and_logits(
     assert any(name.startswith("quantized_gemm") for name in patch.calls)
 
 
-def test_a_whole_scale_that_divides_is_off_by_one_rounding_at_most(tiny_model, tmp_path):
+@pytest.mark.parametrize("make", [checkpoints.fp4, checkpoints.modelopt_nvfp4])
+@pytest.mark.parametrize("global_scale", [None, 7864.32, 5617.3716])
+def test_nvfp4_has_its_makers_bits_for_any_global_scale(
+    make, global_scale, current_model, tmp_path
+):
+    """In linear layers and in experts, also after a copy and a cast.
+
+    With the given scales, a reciprocal would round some weights to another bfloat16.
+    """
+    model = current_model("minimax_m2", torch.bfloat16, num_hidden_layers=1).cpu()
+    config, pack = make(global_scale=global_scale)
+    folders = checkpoints.write(model, tmp_path, config, pack, is_projection)
+    pack_stacks(*folders, pack, one_by_one=True)
+    model, other = (library.load(folders[0], patched=False).cpu() for _ in range(2))
+    twin = type(model).from_pretrained(folders[1])
+    assert_same_weights(model, twin)
+
+    for tensor in other.state_dict().values():
+        tensor.zero_()
+    other.load_state_dict(model.state_dict())
+    assert_same_weights(other.float().bfloat16(), twin)
+
+
+@pytest.mark.parametrize("global_scale", [None, 3.0, 1234.567])
+def test_nvfp4_is_divided_as_by_compressed_tensors_in_float32(global_scale, tiny_model, tmp_path):
+    """Rounding to bfloat16 hides most differences."""
+    config, pack = checkpoints.fp4(global_scale=global_scale)
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization import dequantize, preset_name_to_scheme
+
     model = tiny_model("llama", torch.bfloat16, num_hidden_layers=1).cpu()
-    folder, twin = checkpoints.write(model, tmp_path, *checkpoints.fp4(is_exact=False))
-    expected = checkpoints.load_file(twin / "model.safetensors")
-    loaded = library.load(folder, patched=False).cpu()
-    got = {f"{n}.weight": m.dequantized() for n, m in loaded.named_modules() if is_projection(n)}
-    torch.testing.assert_close(got, {name: expected[name] for name in got}, rtol=2**-7, atol=0)
-    assert len(got) == 7 and all((got[n] != expected[n]).float().mean() < 0.05 for n in got)
+    folder, _ = checkpoints.write(model, tmp_path, config, pack)
+    stored, path = checkpoints.load_file(folder / "model.safetensors"), "model.layers.0.mlp.up_proj"
+    got = library.load(folder, patched=False).get_submodule(path).dequantized(torch.float32)
+    values = unpack_fp4_from_uint8(stored[f"{path}.weight_packed"], *got.shape)
+    scales, whole = stored[f"{path}.weight_scale"].float(), stored[f"{path}.weight_global_scale"]
+    form = preset_name_to_scheme("NVFP4", ["Linear"]).weights
+    assert torch.equal(got.cpu(), dequantize(values, scales, args=form, global_scale=whole))
 
 
 @pytest.fixture

@@ -42,19 +42,24 @@ def dequantize(
     zeros: torch.Tensor | None = None,
     order: torch.Tensor | None = None,
     row_scales: torch.Tensor | None = None,
+    row_divisors: torch.Tensor | None = None,
     *,
     dtype: torch.dtype = torch.float32,
 ) -> torch.Tensor:
     """`(packed - zeros) * scales`, with stored column j put back in column `order[j]`.
 
-    It is exact in float64, and in float32 for 16-bit scales.
+    It is exact in float64, and in float32 for 16-bit scales. `row_divisors` take the place of
+    `row_scales`, their rounded reciprocals, where a checkpoint's makers divide.
     """
     exact = torch.promote_types(dtype, torch.float32)
     weight = unpack(packed, scheme.bits) if scheme.in_words else packed
     if scheme.is_fp4:
         values = torch.tensor(_FP4_MAGNITUDES, dtype=exact, device=weight.device)
         weight, scales = torch.cat([values, -values])[weight.int()], fp4_scales(scheme, scales)
-        scales = scales if row_scales is None else scales * row_scales.to(exact)
+        if row_divisors is not None:
+            scales = scales / row_divisors.to(exact)
+        elif row_scales is not None:
+            scales = scales * row_scales.to(exact)
     weight, (n, k) = weight.to(exact), weight.shape[-2:]
 
     def spread(groups: torch.Tensor) -> torch.Tensor:

@@ -22,6 +22,7 @@ class PackedWeight(nn.Module):
     zeros: torch.Tensor | None
     order: torch.Tensor | None
     row_scales: torch.Tensor | None
+    row_divisors: torch.Tensor | None  # kernels do not read these
 
     def __init__(
         self,
@@ -32,6 +33,7 @@ class PackedWeight(nn.Module):
         order: torch.Tensor | None,
         row_scales: torch.Tensor | None,
         dtype: torch.dtype,
+        row_divisors: torch.Tensor | None = None,
     ) -> None:
         """`dtype` is that of the activations, and of `zeros`."""
         super().__init__()
@@ -42,12 +44,14 @@ class PackedWeight(nn.Module):
             self.register_buffer(name, tensor)
         self.register_buffer("order", order)
         self.register_buffer("row_scales", row_scales)
+        self.register_buffer("row_divisors", row_divisors)
         self._name_the_order()
 
     def dequantized(self, dtype: torch.dtype | None = None, index: Any = ...) -> torch.Tensor:
         """A new tensor, as `nn.Linear.weight` would be. `index` picks from a stack."""
-        zeros, rows = (t if t is None else t[index] for t in (self.zeros, self.row_scales))
-        tensors = (self.packed[index], self.scales[index], zeros, self.order, rows)
+        optional = (self.zeros, self.row_scales, self.row_divisors)
+        zeros, *rows = (t if t is None else t[index] for t in optional)
+        tensors = (self.packed[index], self.scales[index], zeros, self.order, *rows)
         return layout.dequantize(self.scheme, *tensors, dtype=dtype or self.dtype)
 
     def extra_repr(self) -> str:
@@ -56,8 +60,8 @@ class PackedWeight(nn.Module):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """`model.to(dtype)` must neither widen FP8 nor round the scales, so they pass as bytes."""
-        names = ("packed", "scales", *["row_scales"] * (self.row_scales is not None))
-        kept = {name: getattr(self, name).dtype for name in names}
+        names = ("packed", "scales", "row_scales", "row_divisors")
+        kept = {name: t.dtype for name in names if (t := getattr(self, name)) is not None}
         self.dtype = fn(self.scales.new_empty(0, dtype=self.dtype)).dtype
         for name in kept:
             setattr(self, name, getattr(self, name).view(torch.uint8))

@@ -64,7 +64,7 @@ class StoredExperts:
                 gate_ups.append(each if down.order is None else _with_rows(each, down.order))
             downs.append(down._replace(order=None))
         gate_up = _gate_up(upper, gate_ups.stacked(), dtype)
-        return PackedExperts(module, gate_up, PackedWeight(lower, *downs.stacked(), dtype))
+        return PackedExperts(module, gate_up, downs.stacked().module(PackedWeight, lower, dtype))
 
 
 class _Stack:
@@ -95,10 +95,10 @@ class _Stack:
 def _gate_up(scheme: Scheme, stack: Repacked, dtype: torch.dtype) -> PackedWeight:
     """A gate and its up see the same inputs, so usually share an order, and then a product."""
     if (order := stack.order) is None:
-        return PackedWeight(scheme, *stack, dtype)
+        return stack.module(PackedWeight, scheme, dtype)
     if torch.equal(order[:, 0], order[:, -1]):
         stack = stack._replace(order=order[:, :1].clone(memory_format=torch.contiguous_format))
-    return OrderedGateUp(scheme, *stack, dtype)
+    return stack.module(OrderedGateUp, scheme, dtype)
 
 
 def _converted(
@@ -107,7 +107,7 @@ def _converted(
     """The very same values, with more bits, smaller groups, zero points or an order."""
     if own == wanted:
         return weight
-    (packed, scales, zeros, order, _), (n, k), device = weight, shape, weight.packed.device
+    (packed, scales, zeros, order, *_), (n, k), device = weight, shape, weight.packed.device
     if wanted.zero_points and zeros is None:
         zeros = torch.full_like(scales, 2 ** (own.bits - 1), dtype=dtype)
     if own.bits < wanted.bits:

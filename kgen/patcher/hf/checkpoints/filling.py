@@ -109,7 +109,7 @@ class Filling:
 
         def make(linear: Any, device: torch.device) -> nn.Module:
             tensors = weight.read(device, self._dtype)
-            return PackedLinear(weight.form.scheme, *tensors, self._dtype, bias=linear.bias)
+            return tensors.module(PackedLinear, weight.form.scheme, self._dtype, bias=linear.bias)
 
         self._placeholders.append(f"{path}.weight")
         self._steps[path] = (n * k, make)

@@ -1,11 +1,13 @@
 """The tensors of one quantized weight in each format, and how they become our one layout."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from ...quantized import layout
+from ...quantized.modules import PackedWeight
+from ...quantized.scheme import Scheme
 from .errors import CheckpointError
 from .files import Stored
 from .inventory import FLOATS, Inventory
@@ -14,6 +16,7 @@ from .quant_config import MARKS, Form
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # of a word's columns, among its nibbles
 _AT_ONCE = 2**23  # weights that are unpacked, which bounds the memory that loading adds
 _WORDS, _INDICES = ("I32",), ("I32", "I64")
+_Module = TypeVar("_Module", bound=PackedWeight)
 
 
 class Repacked(NamedTuple):
@@ -24,6 +27,12 @@ class Repacked(NamedTuple):
     zeros: torch.Tensor | None
     order: torch.Tensor | None
     row_scales: torch.Tensor | None = None
+    row_divisors: torch.Tensor | None = None
+
+    def module(
+        self, kind: type[_Module], scheme: Scheme, dtype: torch.dtype, **others: Any
+    ) -> _Module:
+        return kind(scheme, *self[:-1], dtype, self.row_divisors, **others)
 
 
 def mark_of(inventory: Inventory, module: str) -> Stored | None:
@@ -119,11 +128,13 @@ class StoredWeight:
     def _read_fp4(self, given: Mapping[str, torch.Tensor]) -> Repacked:
         scales, whole = _own(given["scales"].view(torch.uint8)), given.get("tensor's scale")
         require_finite(layout.fp4_scales(self._scheme, scales), self._tensors["scales"])
+        divisors = None
         if whole is not None:
-            whole = whole.float().reciprocal() if self.form.divides else whole.float()
+            whole = _own(whole.float().reshape(1, 1).expand(self._n, 1))
+            if self.form.divides:
+                whole, divisors = whole.reciprocal(), whole
             require_finite(whole, self._tensors["tensor's scale"])
-            whole = _own(whole.reshape(1, 1).expand(self._n, 1))
-        return Repacked(self._repack(given["values"], None), scales, None, None, whole)
+        return Repacked(self._repack(given["values"], None), scales, None, None, whole, divisors)
 
     def _spread(self, factors: torch.Tensor) -> torch.Tensor:
         """Kernels take a whole tensor's scale or zero once for each row."""
