@@ -176,6 +176,44 @@ def test_nvfp4_is_divided_as_by_compressed_tensors_in_float32(global_scale, tiny
     assert torch.equal(got.cpu(), dequantize(values, scales, args=form, global_scale=whole))
 
 
+def granite_mixture(model, folder, config, pack, one_by_one):
+    """It is saved with each stack as one weight, which llm-compressor packs as one tall matrix."""
+    folders = checkpoints.write(model.cpu(), folder, config, pack, is_projection)
+    tensors, plain = (checkpoints.load_file(each / "model.safetensors") for each in folders)
+    for name in [name for name in plain if ".block_sparse_moe." in name and plain[name].ndim == 3]:
+        stack, (block, module, _) = tensors.pop(name), name.rsplit(".", 2)
+        if one_by_one:
+            names = ["gate_proj", "up_proj"] if module == "input_linear" else ["down_proj"]
+            paths = [f"{block}.experts.{i}.{each}" for i in range(len(stack)) for each in names]
+            owns, twins = zip(*map(pack, stack.flatten(0, 1).chunk(len(paths))), strict=True)
+        else:
+            paths, (own, *twins) = [f"{block}.{module}"], pack(stack.flatten(0, 1))
+            owns = [{role: each.unflatten(0, (len(stack), -1)) for role, each in own.items()}]
+        for path, own in zip(paths, owns, strict=True):
+            tensors |= {f"{path}.{role}": each for role, each in own.items()}
+        plain[name] = torch.cat(twins).view_as(stack).to(stack.dtype)
+    checkpoints.save(tensors, folders[0])
+    checkpoints.save(plain, folders[1])
+    return folders
+
+
+@pytest.mark.parametrize(
+    ("format", "one_by_one"), [("ct fp8 rows", False), ("ct fp8 rows", True), ("ct int4", True)]
+)
+def test_granites_quantized_experts(format, one_by_one, current_model, tmp_path, kgen):
+    model = current_model("granitemoehybrid", torch.float16)
+    folders = granite_mixture(model, tmp_path, *FORMATS[format](), one_by_one)
+    patch = assert_loads_as_its_twin(*folders, kgen)
+    assert any(name.startswith("moe") and format.split()[1] in name for name in patch.calls)
+
+
+def test_integers_in_stacks_are_refused(current_model, tmp_path):
+    model = current_model("granitemoehybrid", torch.float16, num_local_experts=2)
+    folder, _ = granite_mixture(model, tmp_path, *FORMATS["ct int4"](), one_by_one=False)
+    with pytest.raises(library.KgenError, match="stored in stacks, which need MXFP4 or FP8"):
+        library.load(folder, patched=False)
+
+
 @pytest.fixture
 def gpt_oss(current_model, tmp_path):
     """The folders of a checkpoint in the published layout, and of its twin."""

@@ -50,8 +50,8 @@ class PackedWeight(nn.Module):
     def dequantized(self, dtype: torch.dtype | None = None, index: Any = ...) -> torch.Tensor:
         """A new tensor, as `nn.Linear.weight` would be. `index` picks from a stack."""
         optional = (self.zeros, self.row_scales, self.row_divisors)
-        zeros, *rows = (t if t is None else t[index] for t in optional)
-        tensors = (self.packed[index], self.scales[index], zeros, self.order, *rows)
+        zeros, rows, divisors = (t if t is None else t[index] for t in optional)
+        tensors = (self.packed[index], self.scales[index], zeros, self.order, rows, divisors)
         return layout.dequantize(self.scheme, *tensors, dtype=dtype or self.dtype)
 
     def extra_repr(self) -> str:

@@ -17,6 +17,8 @@ FLOATS = ("F16", "BF16", "F32")
 _IDLE = re.compile(
     r"[._](input|input_global|output|activation|act|q|k|v|kv|prob)_(scale|zero_point)(_ub)?$"
 )
+# These follow their weight, which is all that some of transformers' renamings name.
+_ROLE = re.compile(r"(?<=\.weight)_(scale|scale_inv|packed)$")
 
 
 class Inventory:
@@ -26,7 +28,8 @@ class Inventory:
         self._ignored = model._keys_to_ignore_on_load_unexpected or ()
         modules, prefix = dict(model.named_modules()), f"{model.base_model_prefix}."
         for stored in tensors.values():
-            name = rename_source_key(stored.name, steps, [])[0]
+            weight = _ROLE.sub("", stored.name)
+            name = rename_source_key(weight, steps, [])[0] + stored.name.removeprefix(weight)
             # A checkpoint of the base model may fill one with a head, and the other way round.
             others = (name, prefix + name, name.removeprefix(prefix), stored.name)
             name = next(

@@ -12,7 +12,7 @@ MARKS: tuple[str, ...] = (
     "weight_scale",
     "weight_scale_inv",
 )  # of a quantized module
-MARKS += ("down_proj_blocks", "down_proj_scale_inv")  # and of experts that are stored in stacks
+MARKS += ("down_proj_blocks", "down_proj_scale", "down_proj_scale_inv")  # and of stacked experts
 # Linear layers whose weights a kernel needs in 16 bits.
 EXPANDED = (".shared_expert_gate", ".router.proj", ".kv_b_proj")
 ANY, HEAD = re.compile(""), re.compile(r"(.*\.)?lm_head$")

@@ -30,7 +30,8 @@ class StoredStacks:
             else:
                 values = inventory.claim(name, ["F8_E4M3"], shape)
                 shapes = [(count, 1, 1), (count,)] if form.one_scale else [blocks]
-                scales = inventory.claim(f"{name}_scale_inv", FLOATS, *shapes)
+                role = "scale" if inventory.peek(f"{name}_scale") else "scale_inv"
+                scales = inventory.claim(f"{name}_{role}", FLOATS, *shapes)
             self._stored.append((values, scales))
             self.size += stack.numel()
 

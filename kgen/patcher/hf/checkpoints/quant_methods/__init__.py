@@ -31,8 +31,14 @@ _MIXTRAL: list[Renaming] = [
     (r"\.(down_proj|w2)$", [".down_proj", ".w2"]),
     (r"\.(up_proj|w3)$", [".up_proj", ".w3"]),
 ]
+_GRANITE: list[Renaming] = [
+    (r"\.experts\.\d+\.(gate|up)_proj$", [".input_linear"]),
+    (r"\.experts\.\d+\.down_proj$", [".output_linear"]),
+    (r"\.router$", [".router.layer"]),
+]
 _BY_MODEL: dict[str, list[Renaming]] = {
     **dict.fromkeys(("mixtral", "minimax_m2", "lfm2_moe"), _MIXTRAL),
+    "granitemoehybrid": _GRANITE,
     "nemotron_h": [(r"^model\.", ["backbone."])],
 }
 
