@@ -1,6 +1,7 @@
 """Whatever is drafted, the output is that of plain `generate`."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from generating import (
 import kgen
 from kgen.patcher.engine.speculation import model as pages
 from kgen.patcher.engine.speculation.drafter import Lookup
+from kgen.patcher.hf.generation.binding import Rebinder
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.usefixtures("small_pages")
@@ -135,6 +137,22 @@ def test_a_callback_that_changes_the_model_ends_the_drafts(pair, device, monkeyp
     expected = plain.generate(**options, **changing(plain))
     assert torch.equal(model.generate(**options, **changing(model), **LOOKUP), expected)
     assert patch.checks == {2: 1} and not torch.equal(expected, unchanged)
+
+
+def test_a_call_inspects_the_model_again_only_after_a_streamer(pair, device, monkeypatch):
+    model, patch, plain = pair(num_hidden_layers=1)
+    always_draft(monkeypatch, 1, 0)
+    options = left_padded([range(1, 5)], device) | GREEDY | {"max_new_tokens": 2}
+    with mock.patch.object(Rebinder, "inspect", autospec=True, side_effect=Rebinder.inspect) as spy:
+        assert torch.equal(model.generate(**options, **LOOKUP), plain.generate(**options))
+    assert spy.call_count == 1 and patch.checks
+
+    def add_hook(tokens):
+        model.model.layers[0].mlp.register_forward_hook(lambda *_: None)
+
+    patch.checks.clear()
+    model.generate(**options, **LOOKUP, streamer=mock.Mock(put=add_hook))
+    assert patch.fallbacks and not patch.checks
 
 
 def test_a_cache_that_is_passed_in_gets_steps_without_drafts(pair, device):

@@ -66,18 +66,30 @@ class Generate:
         Forward(walk.patch, model, _mode_keywords, "_extract_generation_mode_kwargs").install()
 
     def __call__(self, patch: Patch, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        if reason := guard.context() or _unusual_mode(settings_of(model, arguments, keywords)):
-            return _original(reason, patch, model, *arguments, **keywords)
-        keywords["custom_generate"] = partial(self._decode, patch, self._loop)
-        return type(model).generate(model, *arguments, **keywords)
+        config = guard.context() or _settings_of(model, arguments, keywords)
+        own = config if isinstance(config, str) else self._keywords(patch, model, config, keywords)
+        if isinstance(own, str):
+            return _original(own, patch, model, *arguments, **keywords)
+        return type(model).generate(model, *arguments, **own)
 
-    def _decode(self, patch: Patch, run: Any, model: Any, input_ids: Any, /, **given: Any) -> Any:
+    def _keywords(self, patch: Patch, model: Any, config: Any, given: dict[str, Any]) -> Any:
+        """Those that have transformers call the loop, or why that cannot serve this mode."""
+        if (mode := mode_of(config)) not in _MODES:
+            return f"its mode is {mode}"
+        return given | {"custom_generate": partial(self._decode, patch, self._loop, None)}
+
+    def _decode(
+        self, patch: Patch, run: Any, known: Any, model: Any, input_ids: Any, /, **given: Any
+    ) -> Any:
+        """`known` is any snapshot from before transformers prepared the call."""
         keywords = dict(given)
         processors, criteria = keywords.pop("logits_processor"), keywords.pop("stopping_criteria")
         config, streamer = keywords.pop("generation_config"), keywords.pop("streamer", None)
-        snapshot = self._serve(patch, model, input_ids, config, keywords)
-        if isinstance(snapshot, str):
-            patch.count_fallback(model, snapshot)
+        known = known if streamer is None else None  # which has run since, on the prompt
+        snapshot: Any = _unusual_call(input_ids, config, keywords) or known
+        snapshot = snapshot or self._rebinder.inspect(patch, model)
+        if reason := _fallback_reason(snapshot, input_ids, keywords):
+            patch.count_fallback(model, reason)
             return type(model)._sample(model, input_ids, **given)
 
         bound: Any = self._rebinder.bound
@@ -98,16 +110,15 @@ class Generate:
         """A subclass may have other steps for this call."""
         return loop.run(steps, sampler, *call)
 
-    def _serve(self, patch: Patch, model: Any, input_ids: Any, config: Any, keywords: Any) -> Any:
-        """A snapshot, or why the loop cannot serve this call."""
-        found = _unusual_call(input_ids, config, keywords) or self._rebinder.inspect(patch, model)
-        if isinstance(found, str):
-            return found
-        cache = next((keywords[name] for name in CACHE_NAMES if name in keywords), None)
-        return caches.foreign_code(found, cache) or guard.tensors(found.like, input_ids) or found
+
+def _fallback_reason(found: Any, input_ids: torch.Tensor, keywords: dict[str, Any]) -> str | None:
+    if isinstance(found, str):
+        return found
+    cache = next((keywords[name] for name in CACHE_NAMES if name in keywords), None)
+    return caches.foreign_code(found, cache) or guard.tensors(found.like, input_ids)
 
 
-def settings_of(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+def _settings_of(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """A generation config that also has the call's arguments, or why the loop cannot serve it."""
     if torch.compiler.is_compiling():
         return "generate itself is being compiled"
@@ -126,12 +137,6 @@ def settings_of(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
 
 def mode_of(config: Any) -> str:
     return str(config.get_generation_mode(config.assistant_model).value).replace("_", " ")
-
-
-def _unusual_mode(config: Any) -> str | None:
-    if isinstance(config, str):
-        return config
-    return None if (mode := mode_of(config)) in _MODES else f"its mode is {mode}"
 
 
 def _unusual_call(input_ids: torch.Tensor, config: Any, keywords: dict[str, Any]) -> str | None:

@@ -9,7 +9,6 @@ import torch
 from ...engine.speculation.drafter import Drafter
 from ...errors import UnsupportedError
 from ...report import Patch
-from .. import guard
 from ..generation import generate, loop
 from ..generation.sampler import Sampler
 from ..generation.steps import Steps
@@ -31,23 +30,20 @@ class SpeculativeGenerate(PagedGenerate):
         super().__init__(walk, name, model)
         self._drafters = Drafters(walk.context)
 
-    def __call__(self, patch: Patch, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        config = guard.context() or generate.settings_of(model, arguments, keywords)
-        if isinstance(config, str) or generate.mode_of(config) != "assisted generation":
-            return super().__call__(patch, model, *arguments, **keywords)
+    def _keywords(self, patch: Patch, model: Any, config: Any, given: dict[str, Any]) -> Any:
+        if generate.mode_of(config) != "assisted generation":
+            return super()._keywords(patch, model, config, given)
+        if config.assistant_model is not given.get("assistant_model"):
+            return "its assistant is not passed by keyword"
         try:
-            if config.assistant_model is not keywords.get("assistant_model"):
-                raise UnsupportedError("its assistant is not passed by keyword")
             with torch.no_grad():
                 if isinstance(found := self._rebinder.inspect(patch, model), str):
-                    raise UnsupportedError(found)
+                    return found
                 drafter = self._drafters.asked_for(config, model, found)
         except UnsupportedError as reason:
-            patch.count_fallback(model, str(reason))
-            return type(model).generate(model, *arguments, **keywords)
-        keywords = _without_requests(keywords)
-        keywords["custom_generate"] = partial(self._decode, patch, partial(self._draft, drafter))
-        return type(model).generate(model, *arguments, **keywords)
+            return str(reason)
+        decode = partial(self._decode, patch, partial(self._draft, drafter), found)
+        return _without_requests(given) | {"custom_generate": decode}
 
     def _draft(self, drafter: Drafter, steps: Steps, sampler: Sampler, *call: Any) -> Any:
         input_ids, criteria, config, streamer = call
