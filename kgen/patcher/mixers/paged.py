@@ -24,6 +24,7 @@ class PagedMixer(ABC):
     """It stands in for a bound mixer in a layer, and is `Paged` in `paged_KIND.py`."""
 
     base: type[Mixer]  # whose `mix` it does the work of
+    checks_at_once = False  # it takes a check of drafts by sequence, not as a row for each token
 
     def __init__(self, mixer: Any) -> None:
         self.mixer, self.project, self.output = mixer, mixer.project, mixer.output

@@ -29,6 +29,7 @@ class Paged(PagedKV):
         self.kernels |= {self._prefill: "their prefill"} if mixer.has_state else {}
         self._check = request(**json.loads(self._step), drafts=True)
         self.draft_kernels = {self._check: "the check of drafts"} if mixer.has_state else {}
+        self.checks_at_once = mixer.has_state
 
     def mix(self, launch: Launch, module: Any, qkv: Any, pages: Pages, batch: PagedBatch) -> Any:
         mixer, settings = self.mixer, self.mixer.settings(module)
@@ -37,7 +38,7 @@ class Paged(PagedKV):
         options = {"window": settings.window, "soft_cap": settings.soft_cap}
         if batch.starts is None:
             kernel, positions = self._step, batch.rows
-            if batch.steps and mixer.has_state:
+            if batch.steps and self.checks_at_once:
                 shape = (len(batch.steps), len(firsts := batch.steps[0]))
                 kernel, qkv, positions = self._check, qkv.unflatten(0, shape), positions.view(shape)
                 held = (*pages.tensors, table[: len(firsts)], firsts)

@@ -6,7 +6,7 @@ from .none import NoMixer
 
 
 class Paged(NoMixer):
-    base = NoMixer
+    base, checks_at_once = NoMixer, True
 
     def __init__(self, mixer: Any) -> None:
         self.mixer, self.kernels, self.draft_kernels = mixer, dict[str, str](), dict[str, str]()

@@ -16,7 +16,7 @@ _SLOTS = Paging(WHOLE)
 
 
 class Paged(PagedMixer):
-    base = RecurrentMixer
+    base, checks_at_once = RecurrentMixer, True
 
     def __init__(self, mixer: RecurrentMixer) -> None:
         super().__init__(mixer)

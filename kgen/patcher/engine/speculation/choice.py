@@ -49,8 +49,7 @@ class Choice:
 
     def banned(self, logits: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
         if self.rule.banned:
-            is_early = lengths + torch.arange(len(logits), device=lengths.device)[:, None]
-            is_early = is_early < self.shortest
+            is_early = lengths + self._workspace.arange(len(logits))[:, None] < self.shortest
             for token in self.rule.banned:
                 logits[..., token].masked_fill_(is_early, -math.inf)
         return logits
@@ -74,6 +73,8 @@ class Choice:
         return tokens
 
     def accepted(self, launch: Launch, drafts: torch.Tensor, tokens: torch.Tensor) -> Any:
+        if not len(drafts):
+            return self._workspace.tensor("zeros", torch.int64, tokens.shape[1])
         return launch(self.rule.kernel, drafts, tokens, entry_point="accepted")
 
     @property

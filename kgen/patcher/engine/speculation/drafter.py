@@ -69,5 +69,5 @@ class Lookup(Drafter):
 
 def last_tokens(tokens: torch.Tensor, lengths: torch.Tensor, count: int) -> torch.Tensor:
     """As `[count, rows]`."""
-    places = lengths + torch.arange(-count, 0, device=tokens.device)[:, None]
-    return tokens.T.gather(0, places.clamp_(min=0))
+    back = -1 if count == 1 else torch.arange(-count, 0, device=tokens.device)[:, None]
+    return tokens.T.gather(0, (lengths[None] + back).clamp_(min=0))

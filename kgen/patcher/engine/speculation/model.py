@@ -35,6 +35,8 @@ class PagedModel:
         self.tables: dict[Paging, PageTable] = {}
         self.page_tables: dict[Paging, torch.Tensor] = {}  # on the device
         self._sent: dict[Paging, Any] = {}
+        layers: Any = paged.decoder.layers
+        self._repeats_tables = not all(layer.mixer.checks_at_once for layer in layers)
 
     def open(self, lengths: Any) -> None:
         """For prompts of these lengths."""
@@ -82,13 +84,12 @@ class PagedModel:
 
     def batch(self, firsts: torch.Tensor, tokens: int) -> PagedBatch:
         rows = len(firsts)
-        order = torch.arange(tokens * rows, dtype=torch.int32, device=firsts.device)
+        order = self._workspace.arange(tokens * rows, torch.int32)
         lengths = order.new_empty(tokens, -(-rows // 4) * 4)[:, :rows]  # aligned to 16 bytes
         torch.add(firsts, order[:tokens, None], out=lengths)
-        tables, steps = self.page_tables, list[torch.Tensor]()
-        if tokens > 1:
+        tables, steps = self.page_tables, [*lengths] if tokens > 1 else []
+        if steps and self._repeats_tables:
             tables = {paging: table.repeat(tokens, 1) for paging, table in tables.items()}
-            steps = [*lengths]
         lengths = lengths.clamp(min=0).flatten()
         return PagedBatch(tables, lengths, (lengths - 1).clamp_(min=0), order, steps=steps)
 

@@ -32,7 +32,9 @@ Process = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, dict[str, A
 
 class _Round(NamedTuple):
     drafts: int
-    result: torch.Tensor  # on the host: the tokens at each position, and how many drafts held
+    result: (
+        torch.Tensor
+    )  # on the host: the tokens at each position, and how many of any drafts held
     done: Any  # an event
 
 
@@ -113,7 +115,7 @@ class Rounds:
         if done:
             done.synchronize()
         rows, columns = np.flatnonzero(self.lengths < self.limits).tolist(), result.T.tolist()
-        found = {row: columns[row][: columns[row][-1] + 1] for row in rows}
+        found = {row: columns[row][: columns[row][-1] + 1 if count else 1] for row in rows}
         left = (self.limits - self.lengths).tolist()
         self._policy.record(count, [len(tokens) - 1 for tokens in found.values()])
         for row, tokens in found.items():
@@ -157,6 +159,9 @@ class Rounds:
         accepted, tokens = self.choice.accepted(launch, drafts, chosen), chosen.clamp(min=0)
         self._drafter.follow(partial(_of_drafter, launch), hidden, tokens, lengths, accepted)
         self._tokens.T.scatter_(0, self._places(len(tokens)), tokens)
+        if not len(drafts):
+            self._lengths.add_(lengths > 0)
+            return chosen
         self._lengths.addcmul_(accepted + 1, lengths > 0)
         return torch.cat([chosen, accepted[None]])
 
@@ -180,10 +185,11 @@ class Rounds:
         return self._workspace.tensor("checked", model.dtype, *shape)
 
     def _running_lengths(self) -> Any:
-        return self._lengths.masked_fill(self._lengths >= self._limits, _ENDED)
+        return self._lengths.where(self._lengths < self._limits, _ENDED)
 
     def _places(self, count: int) -> Any:
-        return self._lengths + torch.arange(count, device=self._lengths.device)[:, None]
+        first = self._lengths[None]
+        return first if count == 1 else first + self._workspace.arange(count)[:, None]
 
 
 def _of_drafter(launch: Launch, wanted: str, /, *arguments: Any, **keywords: Any) -> Any:

@@ -35,6 +35,12 @@ class Workspace:
         self._tensors[name] = found
         return found
 
+    def arange(self, count: int, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+        """Made in a graph's first, eager run, so that its replays launch nothing for it."""
+        if (name := ("arange", count, dtype)) not in self._tensors:
+            self._tensors[name] = torch.arange(count, dtype=dtype, device=self.device)
+        return self._tensors[name]
+
     def release_graphs(self) -> None:
         while self.graphs:
             self.graphs.popitem()[1].release()
