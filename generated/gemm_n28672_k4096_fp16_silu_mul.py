@@ -20,7 +20,7 @@
 # early_loads = false
 # batch_invariant = false
 # coerce = false
-# checksum = "eedbf4e9f6652975"
+# checksum = "306bfc7b70cd738a"
 # ///
 """A linear layer from 4096 to 28672 features, gated to 14336, for any number of rows.
 
@@ -359,8 +359,9 @@ def _compute_tiles(
             tl.extra.cuda.gdc_launch_dependents()
 
     # Flattening the two loops loads a tile's first blocks while the tile before it is stored.
-    # But with two products in such a loop, ptxas would wait after every matrix instruction.
-    FLATTEN: tl.constexpr = PERSISTENT and not SPLIT and PRODUCTS == 1
+    # But such a loop is much slower with a second product in it: a gate's, or an extra block's.
+    ONE_PRODUCT: tl.constexpr = _main_block(BLOCK_M * BLOCK_N) == PRODUCTS * BLOCK_M * BLOCK_N
+    FLATTEN: tl.constexpr = PERSISTENT and not SPLIT and ONE_PRODUCT
     for job in tl.range(tl.program_id(0), tiles * splits, tl.num_programs(0), flatten=FLATTEN):
         row0, place = _origin(first_tile + job % tiles, first_row, end_row, ACROSS, BLOCK_M)
         start, stop = 0, STEPS

@@ -73,7 +73,7 @@ def by_bucket(
         else:
             found[home] = dataclasses.replace(tuning, bucket=tunings.stored_limit(stage, home))
             warnings.append(f"{what} now serves the bucket {json.dumps(found[home].bucket)}")
-    return found
+    return {b: found[b.cut_from] for b in stage.buckets if b.cut_from in found} | found
 
 
 def _limit(tuning: Tuning, stage: Stage[Any]) -> Limit:

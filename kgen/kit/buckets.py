@@ -18,6 +18,7 @@ class Bucket:
 
     limit: Limit  # the largest size in it; None where there is no end
     sizes: tuple[Size, ...]  # those that the tuner times
+    cut_from: "Bucket | None" = None  # whose tuning serves this one too, until it has its own
 
     @classmethod
     def grid(cls, *axes: Mapping[int | None, int]) -> tuple["Bucket", ...]:

@@ -88,8 +88,15 @@ def test_persistent_waves_are_of_equal_size(rows, programs, load_kernel):
 
 @pytest.mark.parametrize(("n", "k"), [(4096, 14336), (28672, 4096), (576, 1536), (50257, 768)])
 @pytest.mark.parametrize("multiprocessors", [78, 114, 132, 148])
-def test_launches_cover_each_tile_once_in_a_bounded_workspace(n, k, multiprocessors, load_kernel):
+@pytest.mark.parametrize("last", [None, (256, 192), (192, 256)], ids=str)
+def test_launches_cover_each_tile_once_in_a_bounded_workspace(
+    n, k, multiprocessors, last, load_kernel
+):
     module = load_kernel("gemm", n=n, k=k)
+    if last:
+        table = module.TILES["h100"]
+        limit, tile = table.pop()
+        table.append((limit, tile._replace(block_m=last[0], block_n=last[1])))
     for rows in range(1, 9000, 37):
         launched, needed = Counter(), {}
         for tile, _, scalars in launches(module, rows, multiprocessors):

@@ -1,12 +1,13 @@
 """The choice of tiles: heuristics, candidates, pins and the tunings that ship."""
 
 import re
+from dataclasses import replace
 from itertools import product
 
 import pytest
 from support import assert_refused
 
-from kgen.codegen import tiles
+from kgen.codegen import tiles, tunings
 from kgen.families.gemm import cost, shrinking
 from kgen.families.gemm.tile import HEIGHTS, LONGEST_STEP, WIDTHS, swaps
 from kgen.kit import targets
@@ -65,6 +66,34 @@ def test_the_search_stops_early_without_missing_a_better_tile(n, k, monkeypatch)
     found = [list(stage.candidates(H100, bucket)) for bucket in stage.buckets]
     monkeypatch.setattr(cost.CostModel, "least_us", lambda model, layout: 0)
     assert found == [list(stage.candidates(H100, bucket)) for bucket in stage.buckets]
+
+
+@pytest.mark.parametrize(
+    ("entry", "sides"),
+    [
+        ({"n": 4096}, {(256, 192), (192, 256)}),
+        ({"n": 4096, "epilogue": "silu_mul"}, {(192, 128)}),
+        ({"n": 4099}, set()),
+    ],
+)
+def test_the_last_bucket_tries_the_largest_tiles_with_four_stages(entry, sides):
+    kernel = parsed(k=4096, **entry)
+    (stage,) = kernel.stages
+    last = stage.buckets[-1]
+    pool = tuner.candidates(kernel, stage, H100, last, stage.heuristic(H100, last))
+    found = {(t.block_m, t.block_n, t.num_stages, t.persistent) for t in pool if t.has_extra_block}
+    assert found == {(*each, 4, True) for each in sides}
+
+
+def test_the_last_buckets_tuning_serves_1536_rows_until_they_have_their_own():
+    kernel = parsed(n=4096, k=14336)
+    key = tunings.key("gemm", kernel.family.tuning_key(kernel.parameters), "h100", "gemm", None)
+    shipped = tunings.shipped()[key]
+    last = replace(shipped, tile={**shipped.tile, "num_stages": 3})
+    own = replace(shipped, tile={**shipped.tile, "num_stages": 2}, bucket=1536)
+    for stored, stages in (([last], 3), ([last, own], 2)):
+        *_, cut, end = tiles.choose(kernel, {t.key: t for t in stored})["gemm"]["h100"]
+        assert (cut.limit, cut.tile.num_stages, end.tile.num_stages) == (1536, stages, 3)
 
 
 @pytest.mark.parametrize("target", [H100, targets.find("a100")], ids=lambda gpu: gpu.name)

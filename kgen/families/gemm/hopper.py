@@ -22,6 +22,8 @@ _LAYOUTS_TIMED = 7
 _LAYOUTS_VARIED = 3
 # No taller, since the rows that pad the last tiles are work for nothing.
 _PREFILL = Tile(128, 256, 64, 1, 8, 4, tma=True, persistent=True, pdl=True, early_launch=False)
+# Rows of A and of B. These load less for each product, which saves power, but pad more rows.
+_LARGEST = ((256, 192), (192, 256))
 
 
 class HopperTiles:
@@ -31,6 +33,8 @@ class HopperTiles:
         self._rows, self._columns = int(max(bucket.sizes)), p.columns
         self._is_short = self._rows <= _SHORT_CALL_ROWS
         self._most_splits = 1 if p.batch_invariant else min(max(p.k // 512, 1), 16)
+        # Rows of the output that are not aligned are stored an element and address at a time.
+        self._stores_vectors = p.columns * p.dtype.itemsize % 16 == 0
 
     def best(self) -> Tile:
         return next(self._ranked(1))
@@ -39,6 +43,7 @@ class HopperTiles:
         """The model ranks a tile's sides well, but knows little of its other fields."""
         if self._bucket.limit is None:
             yield from self._ranked(_LAYOUTS_VARIED)
+            yield from self._largest()
             return
         for rank, tile in enumerate(self._ranked(_LAYOUTS_TIMED)):
             yield tile
@@ -51,6 +56,14 @@ class HopperTiles:
         if self._rows >= 256 and self._programs(prefill) > self._target.multiprocessors:
             yield replace(prefill, split_k=self._most_splits)
 
+    def _largest(self) -> Iterator[Tile]:
+        p = self._parameters
+        for block_m, rows_of_b in _LARGEST:
+            block_n = rows_of_b // p.products
+            tile = replace(_PREFILL, block_m=block_m, block_n=block_n, split_k=self._most_splits)
+            if self._stores_vectors and not (p.gated and tile.has_extra_columns):
+                yield tile
+
     def _ranked(self, count: int) -> Iterator[Tile]:
         p = self._parameters
         layouts = _layouts(
@@ -59,8 +72,7 @@ class HopperTiles:
             self._target.shared_memory,
             tma=not self._is_short,
             longest_step=min(next_power_of_two(p.k // 4), 256 if self._is_short else 512),
-            # Rows of the output that are not aligned are stored an element and address at a time.
-            most_sums=MOST_SUMS_PER_THREAD if p.columns * p.dtype.itemsize % 16 == 0 else 64,
+            most_sums=MOST_SUMS_PER_THREAD if self._stores_vectors else 64,
         )
         model = cost.CostModel(p, self._target.multiprocessors)
         ranking: list[tuple[float, int, int, int, Tile]] = []

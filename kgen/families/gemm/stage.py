@@ -17,6 +17,7 @@ from kgen.kit.targets import Target
 _LIMITS = (16, 32, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1152, 1280)
 # Beyond this, persistent programs win unless a tile happens to fill one wave. Tuning finds those.
 _PREFILL_ROWS = 1024
+_LAST = Bucket(None, (3000, 6000))
 
 
 class GemmStage(Stage[Tile]):
@@ -25,7 +26,8 @@ class GemmStage(Stage[Tile]):
     buckets = (
         Bucket(_LIMITS[0], (2, _LIMITS[0])),
         *(Bucket(limit, (before + 8, limit)) for before, limit in pairwise(_LIMITS)),
-        Bucket(None, (3000, 6000)),
+        Bucket(1536, (_LIMITS[-1] + 8, 1536), cut_from=_LAST),  # a wave of 256 x 192 at N = 4096
+        _LAST,
     )
 
     def __init__(self, parameters: GemmParameters) -> None:

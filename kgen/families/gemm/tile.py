@@ -66,8 +66,9 @@ class Tile:
         return self.block_m * self.block_n * operands.products
 
     def shared_memory(self, operands: Operands) -> int:
-        """At most. A persistent tile is stored through memory of its own, while the next loads."""
-        staging = min(4 * self.accumulators(operands), 32_768) if self.persistent else 0
+        """At most. A flattened loop stores through memory of its own, while the next tile loads."""
+        may_flatten = self.persistent and not self.has_extra_block
+        staging = min(4 * self.accumulators(operands), 32_768) if may_flatten else 0
         barriers = 256 if self.tma else 0
         return self.num_stages * self.step_bytes(operands) + staging + barriers
 
