@@ -20,7 +20,7 @@
 # early_loads = false
 # batch_invariant = false
 # coerce = false
-# checksum = "306bfc7b70cd738a"
+# checksum = "3ba23dc6b3795401"
 # ///
 """A linear layer from 4096 to 28672 features, gated to 14336, for any number of rows.
 
@@ -358,8 +358,7 @@ def _compute_tiles(
         if EARLY_LAUNCH or SPLIT:  # after a split, reduce_kernel holds back the next call
             tl.extra.cuda.gdc_launch_dependents()
 
-    # Flattening the two loops loads a tile's first blocks while the tile before it is stored.
-    # But such a loop is much slower with a second product in it: a gate's, or an extra block's.
+    # Flattening loads a tile while the last is stored, but is slow with a gate or an extra block.
     ONE_PRODUCT: tl.constexpr = _main_block(BLOCK_M * BLOCK_N) == PRODUCTS * BLOCK_M * BLOCK_N
     FLATTEN: tl.constexpr = PERSISTENT and not SPLIT and ONE_PRODUCT
     for job in tl.range(tl.program_id(0), tiles * splits, tl.num_programs(0), flatten=FLATTEN):

@@ -19,7 +19,7 @@
 # early_loads = false
 # batch_invariant = false
 # coerce = false
-# checksum = "738481e9c2a5f3d3"
+# checksum = "a5e6a5b72ee48ec4"
 # ///
 """A linear layer from 14336 to 4096 features, for any number of rows.
 
@@ -372,8 +372,7 @@ def _compute_tiles(
         if EARLY_LAUNCH or SPLIT:  # after a split, reduce_kernel holds back the next call
             tl.extra.cuda.gdc_launch_dependents()
 
-    # Flattening the two loops loads a tile's first blocks while the tile before it is stored.
-    # But such a loop is much slower with a second product in it: a gate's, or an extra block's.
+    # Flattening loads a tile while the last is stored, but is slow with a gate or an extra block.
     ONE_PRODUCT: tl.constexpr = _main_block(BLOCK_M * BLOCK_N) == PRODUCTS * BLOCK_M * BLOCK_N
     FLATTEN: tl.constexpr = PERSISTENT and not SPLIT and ONE_PRODUCT
     for job in tl.range(tl.program_id(0), tiles * splits, tl.num_programs(0), flatten=FLATTEN):

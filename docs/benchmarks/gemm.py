@@ -29,10 +29,12 @@ LISTED = GemmHarness.bench_sizes
 RANDOM = sorted(random.Random(0).sample(range(1, 8193), 20))
 DOWN = {"n": 4096, "k": 14336}
 NARROW = {"n": 1024, "k": 8192}
+AS_SHIPPED = {"tile": {}}  # no pin, so cuBLAS takes the buckets that it won
 
 
 def load(entry):
-    kernel = spec.parse({"family": "gemm", **entry})
+    """With kgen's own kernels at every size, unless the entry has its own `tile`."""
+    kernel = spec.parse({"family": "gemm", "tile": {"cublas": False}, **entry})
     module = loader.load_source(render.render_all([kernel], {}).texts[kernel.file_name])
     module.warmup()
     return kernel.name, module, GemmHarness(kernel.parameters), kernel.parameters
@@ -93,6 +95,8 @@ def host_cost(entry):
 
 FIGURES = {
     "down": partial(speedups, DOWN),
+    "shipped": partial(speedups, DOWN | AS_SHIPPED),
+    "shipped_random": partial(speedups, DOWN | AS_SHIPPED, RANDOM),
     "down_bf16": partial(speedups, DOWN | {"dtype": "bf16"}),
     "random": partial(speedups, DOWN, RANDOM),
     "invariant": partial(speedups, DOWN | {"batch_invariant": True}),

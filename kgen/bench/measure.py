@@ -1,15 +1,16 @@
 """Checks and times one file and its peers, inside a worker."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
 from functools import partial
 
 import torch
 
-from kgen.bench.results import OURS, Job, Limits, Measurement, Row
+from kgen.bench.results import OURS, OWN_KERNELS, Job, Limits, Measurement, Row
 from kgen.kit.errors import KgenError, describe, unknown
 from kgen.kit.harness import Call, Harness, Implementation, Workload
-from kgen.runtime import loader, timing
+from kgen.runtime import cublas, loader, timing
 from kgen.verify import cases
 
 _ROUNDS = 15
@@ -21,14 +22,23 @@ def measure(job: Job) -> Iterator[Limits | Row]:
     harness = harness.with_gradients() or harness
     ours = loader.load_file(job.kernel.path)
     files = {path.name: loader.load_file(path) for path in job.peer_files}
+    own = (
+        {OWN_KERNELS: cublas.refuse(loader.load_file(job.kernel.path))}
+        if cublas.is_in(ours)
+        else {}
+    )
     for name in set(job.without) - set(harness.peers()):
         raise unknown("peer", name, harness.peers())
 
     yield limits()
     for workload in map(harness.workload, job.sizes) if job.sizes else harness.workloads():
-        _check(ours, harness, workload)
+        answers: list[bool] = []
+        with cublas.watched(ours, answers):
+            for module in (ours, *own.values()):
+                _check(module, harness, workload)
         peers = {name: peer for name, peer in harness.peers().items() if name not in job.without}
-        yield _race(workload, {OURS: ours, **peers, **files})
+        row = _race(workload, {OURS: ours, **own, **peers, **files})
+        yield dataclasses.replace(row, cublas=any(answers))
 
 
 def _check(module: Implementation, harness: Harness, workload: Workload) -> None:

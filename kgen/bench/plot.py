@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kgen.bench.results import ENGINES, WORKLOADS, Result, Served
+from kgen.bench.results import CUBLAS_NOTE, ENGINES, WORKLOADS, Result, Served
 from kgen.kit.errors import KgenError
 
 _FORMATS = (".png", ".svg", ".pdf")
@@ -27,7 +27,7 @@ def plot(results: Sequence[Result], gpu: str, path: Path) -> None:
     figure = Figure(figsize=(10, 3.4 * len(results)), layout="constrained")
     for index, result in enumerate(results, start=1):
         axes = figure.add_subplot(len(results), 1, index)
-        labels = [row.workload for row in result.rows]
+        labels = [row.label for row in result.rows]
         for peer in result.peers:
             speedups = [row.speedup(peer) for row in result.rows]
             label = f"over {peer} (geometric mean {result.mean_speedup(peer):.2f}x)"
@@ -36,6 +36,8 @@ def plot(results: Sequence[Result], gpu: str, path: Path) -> None:
         axes.set_title(f"{result.name} on {gpu}", loc="left")
         axes.set_ylabel("speed-up in a CUDA graph")
         axes.tick_params(axis="x", labelrotation=90 if len(labels) > 8 else 0, labelsize=8)
+        if any(row.cublas for row in result.rows):
+            axes.set_xlabel(CUBLAS_NOTE)
         axes.grid(alpha=0.3)
         if result.peers:
             axes.legend()

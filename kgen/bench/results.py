@@ -10,6 +10,8 @@ from kgen.runtime.worker import InWorker
 from kgen.workspace.project import Kernel
 
 OURS = "kgen"
+OWN_KERNELS = "kgen without cuBLAS"
+CUBLAS_NOTE = "* The file hands this size to cuBLAS, through torch."
 TRANSFORMERS, COMPILED = "transformers", "compiled"  # the second with its static cache
 CONTINUOUS, VLLM = "generate_batch", "vllm"  # the first with kgen's kernels
 ENGINES = (OURS, CONTINUOUS, VLLM, TRANSFORMERS)
@@ -50,6 +52,11 @@ class Row:
     workload: str
     floor_us: float  # its bytes or its arithmetic at the limit, whichever takes longer
     contenders: dict[str, Measurement]
+    cublas: bool = False  # the file handed this call to torch's own product
+
+    @property
+    def label(self) -> str:
+        return self.workload + " *" * self.cublas
 
     def speedup(self, peer: str, clock: str = "graph_us") -> float:
         return float(getattr(self.contenders[peer], clock) / getattr(self.contenders[OURS], clock))

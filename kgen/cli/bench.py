@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from kgen.bench import plot
-from kgen.bench.results import OURS, WORKLOADS, Job, Limits, ModelJob, Result, perform
+from kgen.bench.results import CUBLAS_NOTE, OURS, WORKLOADS, Job, Limits, ModelJob, Result, perform
 from kgen.cli import bench_drafts, bench_model, bench_serving, common
 from kgen.kit import files
 from kgen.kit.errors import KgenError, quote
@@ -154,10 +154,12 @@ def _print(result: Result, gpu: str) -> None:
                 cells.append(f"{time_us:.2f} ({row.speedup(peer, clock):.2f}x)")
             if on_device:
                 cells += [f"{row.floor_us:.2f}", f"{row.floor_us / ours.graph_us:.0%}"]
-            table.add_row(row.workload, *cells)
+            table.add_row(row.label, *cells)
         means = (f"({result.mean_speedup(peer, clock):.2f}x)" for peer in result.peers)
         table.add_row("geometric mean", f"{result.mean(clock):.2f}", *means)
         console.print(table, "")
+    if any(row.cublas for row in result.rows):
+        console.print(CUBLAS_NOTE, "")
     _print_memory(result)
 
 

@@ -22,6 +22,7 @@ from kgen.verify.report import (
     NEEDS_RENDERING,
     NEEDS_THOROUGH,
     ONLY_REPEATS,
+    THROUGH_CUBLAS,
     Check,
     Report,
     Resources,
@@ -201,6 +202,8 @@ def _details(report: Report) -> Iterator[str]:
             skipped.setdefault(check.detail + place, {})[check.name] = None
     for (method, where), checks in passed.items():
         yield f"  {method:<12}{where}: {len(checks)} passed{_resources(checks)}"
+    if handed := dict.fromkeys(c.name for c in report.checks if c.detail == THROUGH_CUBLAS):
+        yield from _wrapped("cuBLAS", f"{THROUGH_CUBLAS}: {'; '.join(handed)}")
     for reason, names in skipped.items():
         yield from _wrapped("not run", f"{reason}: {'; '.join(names)}")
     for shared, lines in _unexecuted(report).items():

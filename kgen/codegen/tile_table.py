@@ -17,9 +17,17 @@ class TileTable:
         self.name = tiles.table_name(spec, stage)
         self.type_name = self.name.removesuffix("S").title().replace("_", "")
         self.fields = fields.fields_of(stage.tile_type)
+        # This flag is a subclass in the file, so that files with and without it share a tile type.
+        self.cublas_field = self.fields.pop("cublas", None)
         self.bucketed = len(stage.buckets) > 1
         self.axes = stage.axes
         self.rows = {target: _merge_equal(row) for target, row in tables[stage.name].items()}
+        self._used = [choice.tile for row in self.rows.values() for choice in row]
+        self.has_cublas = any(map(tiles.calls_cublas, self._used))
+        self.type_width = max(len(self.type_name), len("Cublas") * self.has_cublas)
+
+    def type_of(self, choice: Choice) -> str:
+        return "Cublas" if tiles.calls_cublas(choice.tile) else self.type_name
 
     @staticmethod
     def limit(choice: Choice) -> str:
@@ -29,8 +37,7 @@ class TileTable:
 
     @property
     def columns(self) -> "Columns":
-        used = [choice.tile for row in self.rows.values() for choice in row]
-        return Columns(list(self.fields), used)
+        return Columns(list(self.fields), self._used)
 
 
 class Columns:

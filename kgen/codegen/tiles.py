@@ -72,20 +72,33 @@ class Chooser:
     def _tuned(
         self, stage: Stage[Any], target: Target, bucket: Bucket, tuning: Tuning
     ) -> Choice | None:
-        names, what = fields.fields_of(stage.tile_type).keys(), f"{stage.name} on {target.name}"
+        declared = fields.fields_of(stage.tile_type)
+        names, what = declared.keys(), f"{stage.name} on {target.name}"
         with within(f"the stored tuning for {target.name}"):
-            stored = fields.respelled(stage.tile_type, tuning.tile)
+            stored = {name: field.default for name, field in declared.items() if field.quiet}
+            stored |= fields.respelled(stage.tile_type, tuning.tile)
             for name in sorted(stored.keys() - names):
                 self.warnings.append(f"a tuning of {what} sets {name}, which tiles no longer have")
             # The heuristic supplies any field that the tile has gained since it was tuned.
             if names - stored.keys():
                 stored = fields.values_of(stage.heuristic(target, bucket)) | stored
             tile = fields.parse(stage.tile_type, {name: stored[name] for name in names})
+        if not stage.offers_cublas(target, bucket):  # another kernel with this key chose it
+            tile = without_cublas(tile)
         if reason := stage.why_invalid(tile, target):
             self.warnings.append(f"the tuning {describe(tile)} of {what} is not used: {reason}")
             return None
         stale = tuning.template != templating.kernel_hash(self._spec.family, stage)
         return Choice(bucket.limit, tile, "tuned", stale)
+
+
+def calls_cublas(tile: Any) -> bool:
+    return getattr(tile, "cublas", False)
+
+
+def without_cublas(tile: Any) -> Any:
+    """The Triton tile in its other fields."""
+    return dataclasses.replace(tile, cublas=False) if calls_cublas(tile) else tile
 
 
 def is_untuned(tables: Tables) -> bool:
@@ -106,4 +119,4 @@ def table_name(spec: Spec, stage: Stage[Any]) -> str:
 
 def describe(tile: Any) -> str:
     """A tile as `--tile` takes it."""
-    return ",".join(f"{name}={str(v).lower()}" for name, v in fields.values_of(tile).items())
+    return ",".join(f"{name}={str(v).lower()}" for name, v in fields.stated(tile).items())

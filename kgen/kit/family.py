@@ -43,6 +43,10 @@ class Stage(ABC, Generic[TileT]):
     def candidates(self, target: Target, bucket: Bucket) -> Iterable[TileT]:
         """Tiles worth timing. The tuner drops those that `why_invalid` rules out."""
 
+    def offers_cublas(self, target: Target, bucket: Bucket) -> bool:
+        """Whether tuning may set the tile's flag `cublas`, which hands its calls to torch."""
+        return False
+
     def pinned(self, tile: TileT, pins: Mapping[str, Any], target: Target) -> TileT:
         """The tile with the user's fields. A stage may change the others to make it fit."""
         return dataclasses.replace(tile, **pins)  # type: ignore[type-var]

@@ -33,7 +33,7 @@ class Field:
     default: Any = REQUIRED
     affects_speed: bool = True  # if not, specs that differ only here share their tunings
     formerly: str | None = None  # an earlier name, which is still accepted
-    quiet: bool = False  # headers leave it out at its default, so that older files stay the same
+    quiet: bool = False  # files leave it out at its default, so that older ones stay the same
 
     @property
     def is_flag(self) -> bool:
@@ -176,7 +176,7 @@ def values_of(record: Any) -> dict[str, Any]:
 
 
 def stated(record: Any) -> dict[str, Any]:
-    """The values that a header lists."""
+    """The values that a header or a tuning lists."""
     chosen, fields = without_defaults(record), fields_of(type(record))
     return {n: v for n, v in values_of(record).items() if n in chosen or not fields[n].quiet}
 

@@ -20,6 +20,7 @@ class Job:
     bucket: Bucket
     candidates: Sequence[Any]
     compile_in_parallel: bool = True
+    tries_cublas: bool = False  # against the fastest of the candidates
 
 
 @dataclass(frozen=True)

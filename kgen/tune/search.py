@@ -1,5 +1,6 @@
 """Compiles, verifies and times one bucket's candidates, inside a worker."""
 
+import dataclasses
 import functools
 import os
 import statistics
@@ -23,6 +24,7 @@ from kgen.verify.compiler import Compilation
 
 _FINALISTS = 4
 _FINAL_MARGIN = 1.06  # a candidate further behind the leader than this has lost already
+_CUBLAS_MARGIN = 1.03  # it must win by more than a GPU's drift, since it costs PDL and a workspace
 _HEAT_ROUNDS = 3
 _FINAL_ROUNDS = 9
 
@@ -58,30 +60,56 @@ class Search:
         heats = {}
         for tile, module in modules.items():
             yield Trying(tile)
-            try:
-                for case, wanted in zip(self._screening, expected, strict=True):
-                    cases.check(case, module, wanted, "cuda", seed=0)
-                (heats[tile],) = self._race([module], _HEAT_ROUNDS)
-            except Exception as error:
-                torch.cuda.synchronize()  # a faulted GPU raises here, and the worker is replaced
-                yield Dropped(tile, describe(error))
-            else:
-                yield Timed(tile, heats[tile])
+            yield (heat := self._heat(tile, module, expected))
+            if isinstance(heat, Timed):
+                heats[tile] = heat.times_us
 
         yield Trying(None)
         final = finalists(heats)
         if len(final) > 1:
             times = self._race([modules[tile] for tile in final], _FINAL_ROUNDS)
             final = dict(zip(final, times, strict=True))
-        if final:
-            winner = ranked(final)[0]
-            yield Won(winner, final[winner])
+        if not final:
+            return
+        best = ranked(final)[0]
+        winner = Won(best, final[best])
+        if self._job.tries_cublas:
+            rival = dataclasses.replace(best, cublas=True)
+            # The file's other tiles take the rows of a short last wave, so they race too.
+            ours, theirs = map(self._render_in_place, (best, rival))
+            yield Trying(rival)
+            yield (heat := self._heat(rival, theirs, expected))
+            if isinstance(heat, Timed):
+                own_us, cublas_us = self._race([ours, theirs], _FINAL_ROUNDS)
+                winner = Won(rival, cublas_us) if cublas_wins(own_us, cublas_us) else winner
+        yield winner
+
+    def _heat(
+        self, tile: Any, module: ModuleType, expected: Sequence[cases.Expected]
+    ) -> Timed | Dropped:
+        try:
+            for case, wanted in zip(self._screening, expected, strict=True):
+                cases.check(case, module, wanted, "cuda", seed=0)
+            return Timed(tile, *self._race([module], _HEAT_ROUNDS))
+        except Exception as error:
+            torch.cuda.synchronize()  # a faulted GPU raises here, and the worker is replaced
+            return Dropped(tile, describe(error))
 
     def _render(self, tile: Any) -> ModuleType:
         """The file as it would be if this tile served every size of its stage."""
-        job, limit = self._job, self._job.bucket.limit
+        limit = self._job.bucket.limit
         endless = (None,) * len(limit) if isinstance(limit, tuple) else None
-        table = {**job.tables[job.stage], job.target.name: [Choice(endless, tile, "tuned")]}
+        return self._render_with([Choice(endless, tile, "tuned")])
+
+    def _render_in_place(self, tile: Any) -> ModuleType:
+        """The file as it would be if this tile won its bucket."""
+        job, won = self._job, Choice(self._job.bucket.limit, tile, "tuned")
+        row = job.tables[job.stage][job.target.name]
+        return self._render_with([won if each.limit == won.limit else each for each in row])
+
+    def _render_with(self, row: Sequence[Choice]) -> ModuleType:
+        job = self._job
+        table = {**job.tables[job.stage], job.target.name: row}
         return _load(render.render(job.spec, {**job.tables, job.stage: table}))
 
     def _compile(self, modules: Sequence[ModuleType]) -> None:
@@ -118,6 +146,12 @@ def finalists(heats: Mapping[Any, tuple[float, ...]]) -> dict[Any, tuple[float, 
     means = {tile: statistics.geometric_mean(heats[tile]) for tile in ranked(heats)[:_FINALISTS]}
     cutoff = min(means.values(), default=0) * _FINAL_MARGIN
     return {tile: heats[tile] for tile, mean in means.items() if mean <= cutoff}
+
+
+def cublas_wins(own_us: Sequence[float], cublas_us: Sequence[float]) -> bool:
+    return statistics.geometric_mean(own_us) >= _CUBLAS_MARGIN * statistics.geometric_mean(
+        cublas_us
+    )
 
 
 def ranked(times: Mapping[Any, tuple[float, ...]]) -> list[Any]:

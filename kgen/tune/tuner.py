@@ -68,8 +68,9 @@ def tune(
                 tables = tiles.choose(spec, tunings.read(store))
                 current = tables[stage.name][target.name][index].tile
                 pool = candidates(spec, stage, target, bucket, current)
-                job = Job(spec, tables, target, stage.name, bucket, pool)
-                yield Searching(stage.name, bucket, len(pool))
+                rival = tries_cublas(spec, stage, target, bucket)
+                job = Job(spec, tables, target, stage.name, bucket, pool, tries_cublas=rival)
+                yield Searching(stage.name, bucket, len(pool) + rival)
                 for event in _search(job, worker):
                     if isinstance(event, Won):
                         tunings.save(store, [_tuning(job, event, gpu)])
@@ -94,7 +95,14 @@ def candidates(
     proposed = [current, stage.heuristic(target, bucket), *stage.candidates(target, bucket)]
     pins = spec.pins_for(stage, target)
     pinned = [stage.pinned(tile, pins, target) for tile in proposed] if pins else proposed
-    return [tile for tile in dict.fromkeys(pinned) if stage.why_invalid(tile, target) is None]
+    own = dict.fromkeys(map(tiles.without_cublas, pinned))
+    return [tile for tile in own if stage.why_invalid(tile, target) is None]
+
+
+def tries_cublas(spec: Spec, stage: Stage[Any], target: Target, bucket: Bucket) -> bool:
+    """A pin asks for the Triton tile, unless it names cuBLAS."""
+    pins = spec.pins_for(stage, target)
+    return stage.offers_cublas(target, bucket) and pins.get("cublas", not pins)
 
 
 def _search(job: Job, worker: Worker) -> Iterator[Event]:
@@ -114,7 +122,9 @@ def _search(job: Job, worker: Worker) -> Iterator[Event]:
             last_fault = str(death)
         if suspect is not None:
             yield Dropped(suspect, last_fault)
-            job = dataclasses.replace(job, candidates=[t for t in job.candidates if t != suspect])
+            left = [tile for tile in job.candidates if tile != suspect]
+            rival = job.tries_cublas and suspect in job.candidates
+            job = dataclasses.replace(job, candidates=left, tries_cublas=rival)
         elif job.compile_in_parallel:  # one at a time shows which candidate kills the compiler
             job = dataclasses.replace(job, compile_in_parallel=False)
         else:
@@ -130,7 +140,7 @@ def _tuning(job: Job, winner: Won, gpu: Gpu) -> tunings.Tuning:
         gpu=job.target.name,
         stage=job.stage,
         bucket=tunings.stored_limit(stage, job.bucket),
-        tile=fields.values_of(winner.tile),
+        tile=fields.stated(winner.tile),
         time_us=round(statistics.geometric_mean(winner.times_us), 2),
         triton=gpu.triton,
         template=templating.kernel_hash(family, stage),

@@ -1,7 +1,7 @@
 """Carries out one job's checks, inside a worker."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from types import ModuleType
@@ -14,7 +14,7 @@ from kgen.kit.buckets import Size, sizes_around
 from kgen.kit.compare import MismatchError
 from kgen.kit.harness import Case, Promise, Reach
 from kgen.kit.tensors import Tensors
-from kgen.runtime import interpreter, loader
+from kgen.runtime import cublas, interpreter, loader
 from kgen.specs import header
 from kgen.verify import blame, cases, compiler, coverage, launching, reach, repeats
 from kgen.verify.contract import Contract
@@ -25,6 +25,7 @@ from kgen.verify.report import (
     NEEDS_RENDERING,
     NEEDS_THOROUGH,
     ONLY_REPEATS,
+    THROUGH_CUBLAS,
     Check,
     Resources,
 )
@@ -63,7 +64,7 @@ def run_checks(job: Job) -> Iterator[Started | Reached | Check]:
             continue
         yield Started(step.name)
         try:
-            outcome = job.outcome(step.name, "passed", resources=step.run())
+            outcome = job.outcome(step.name, "passed", *checks.carry_out(step))
         except blame.HarnessError:
             raise
         except _RepeatError:
@@ -102,10 +103,26 @@ class _Checks:
             self._cases = list(self._harness.cases(self._limits))
         self.launched: set[str] = set()
         self.file_format = header.format_of(files.read_text(job.kernel.path))
+        self._cublas_answers: list[bool] = []
+        self._refuses_cublas = False
+
+    def carry_out(self, step: _Step) -> tuple[str, Resources | None]:
+        """Its detail and resources. What cuBLAS takes must also be right when it cannot."""
+        self._cublas_answers, self._refuses_cublas = [], self._job.method == "compiled"
+        resources = step.run()
+        if not any(self._cublas_answers):
+            return "", resources
+        self._cublas_answers, self._refuses_cublas = [], True
+        step.run()
+        return THROUGH_CUBLAS, resources
+
+    def _watching_cublas(self, module: ModuleType) -> AbstractContextManager[None]:
+        return cublas.watched(module, self._cublas_answers, self._refuses_cublas)
 
     @contextmanager
     def _steered(self, module: ModuleType, as_size: Size | None = None) -> Iterator[set[str]]:
-        with loader.steered(module, self._job.tiles, as_size), reach.watching(module) as launched:
+        steered = loader.steered(module, self._job.tiles, as_size)
+        with steered, self._watching_cublas(module), reach.watching(module) as launched:
             yield launched
         self.launched |= launched
 
@@ -154,7 +171,7 @@ class _Executed(_Checks):
         return replace(expected, others=blamed(expected.others))
 
     def _compare(self, case: Case) -> None:
-        if self._repeats.include(case):
+        if not self._refuses_cublas and self._repeats.include(case):
             raise _RepeatError
         seed = self._job.options.seed
         expected = self._expect(case, seed)
@@ -163,17 +180,18 @@ class _Executed(_Checks):
             for _ in range(2 if self._job.method == "gpu" else 1):
                 cases.check(case, self._module, expected, self._device, seed)
         self._repeats.note(launches)
-        if case.everywhere and not launched and any(t.numel() for t in expected.own.values()):
+        has_run = launched or any(self._cublas_answers)
+        if case.everywhere and not has_run and any(t.numel() for t in expected.own.values()):
             raise MismatchError("the results are right, but no kernel was launched")
 
     def _keep(self, promise: Promise, module: ModuleType | None = None) -> None:
         """Without a module, on a fresh one. Thorough checks trace it, so it gets no marks."""
-        if not promise.everywhere and self._repeats.of_other_tiles:
+        if not (promise.everywhere or self._refuses_cublas) and self._repeats.of_other_tiles:
             raise _RepeatError
         tensors, path = Tensors(self._device, self._job.options.seed), self._job.kernel.path
         if promise.reach == Reach.THOROUGH:
             module = loader.load_file(path)
-            with loader.steered(module, self._job.tiles):
+            with loader.steered(module, self._job.tiles), self._watching_cublas(module):
                 return promise.check(module, tensors)
         module = module or reach.load_marked(path)
         with self._steered(module):

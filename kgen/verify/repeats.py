@@ -7,7 +7,7 @@ from types import ModuleType
 
 from kgen.kit.harness import Case, Reach
 from kgen.kit.tensors import Tensors
-from kgen.runtime import loader
+from kgen.runtime import cublas, loader
 from kgen.verify import coverage, reach, valueless
 from kgen.verify.job import Job
 from kgen.verify.source import Source
@@ -55,7 +55,7 @@ class Repeats:
         """Only the host code runs. If that raises, the real call will say what is wrong."""
         steered = loader.steered(self._module, self._job.tiles, case.as_size)
         with suppress(Exception), steered, coverage.noting(dry_run=True) as launches:
-            with valueless.skipping_torch():
+            with valueless.skipping_torch(), cublas.watched(self._module, [], refused=True):
                 case.prepare(self._module, Tensors("cpu", fill=False))()
             return launches if launches.tiles else None
         return None

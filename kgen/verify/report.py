@@ -11,6 +11,7 @@ Status = Literal["passed", "failed", "not run"]
 # The reasons why a check was not run.
 NEEDS_A_GPU = "needs a GPU"
 NEEDS_THOROUGH = "needs --thorough"
+THROUGH_CUBLAS = "through torch's own product, and again through the Triton tile"
 ONLY_REPEATS = "repeats code that other checks ran"
 NEEDS_MEMORY = "needs more GPU memory"
 NEEDS_RENDERING = "needs a file that this kgen rendered"

@@ -154,6 +154,12 @@ class GemmParameters(Product):
         same_as = {"residual": "out"} if self.adds else {}
         return Gradients(of=names, saves=names, keeps=keeps, same_as=same_as)
 
+    @property
+    def suits_cublas(self) -> bool:
+        """Whether torch's product, after any norm, is all there is to compute."""
+        is_plain = self.epilogue == "none" and self.alpha == 1
+        return is_plain and self.dtype.itemsize == 2 and not self.batch_invariant
+
     def tiles_across(self, block_n: int) -> int:
         """About. Of four parts two are narrow, and each of those is padded to a block."""
         padding = 1 << block_n.bit_length() - 1 if self.parts == 4 else 0

@@ -17,6 +17,7 @@ from kgen.kit.targets import Target
 _LIMITS = (16, 32, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1152, 1280)
 # Beyond this, persistent programs win unless a tile happens to fill one wave. Tuning finds those.
 _PREFILL_ROWS = 1024
+_CUBLAS_BEYOND_ROWS = 256  # smaller calls gain from overlapping launches, which cuBLAS breaks
 _LAST = Bucket(None, (3000, 6000))
 
 
@@ -44,9 +45,13 @@ class GemmStage(Stage[Tile]):
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[Tile]:
         return _space(self._parameters, target, bucket).candidates()
 
+    def offers_cublas(self, target: Target, bucket: Bucket) -> bool:
+        is_large = min(bucket.sizes) > _CUBLAS_BEYOND_ROWS
+        return is_large and target.is_nvidia and self._parameters.suits_cublas
+
     def pinned(self, tile: Tile, pins: Mapping[str, Any], target: Target) -> Tile:
         """One pin meets every bucket's tile, so the other fields give way until it fits."""
-        p, tile = self._parameters, replace(tile, **pins)
+        p, tile = self._parameters, replace(tile, **{"cublas": False, **pins})
 
         def giving(name: str, value: int) -> Tile:
             changes: dict[str, Any] = {} if name in pins else {name: value}
@@ -80,6 +85,8 @@ class GemmStage(Stage[Tile]):
             return f"block_n must be a power of two {beside}"
         if tile.split_k > 1 and p.batch_invariant:
             return "batch_invariant needs split_k = 1"
+        if tile.cublas and not (p.suits_cublas and target.is_nvidia):
+            return "cublas needs an NVIDIA GPU, 16 bits, and no epilogue, alpha or batch_invariant"
         if tile.tma and not target.tma:
             return "tma needs sm_90 or later"
         if tile.tma and not p.aligned:

@@ -41,6 +41,9 @@ class Tile:
     early_launch: bool = fields.flag(
         "Let the next kernel start at once, not as this one ends.", formerly="eager"
     )
+    cublas: bool = fields.flag(
+        "Torch's product takes the call, and this Triton tile those that it cannot.", quiet=True
+    )
 
     @property
     def has_extra_rows(self) -> bool:

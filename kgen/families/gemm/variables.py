@@ -21,6 +21,7 @@ def variables(p: GemmParameters, tiles: Sequence[Tile]) -> dict[str, Any]:
         "split": any(tile.split_k > 1 for tile in tiles),
         "tma": any(tile.tma for tile in tiles),
         "persistent": any(tile.persistent for tile in tiles),
+        "cublas": any(tile.cublas for tile in tiles),
         "fp8_output": False,
     }
     found = common(p, uses) | _arguments(p, uses)
@@ -166,6 +167,8 @@ def _arguments(p: GemmParameters, uses: dict[str, bool]) -> dict[str, Any]:
     repeated = [f"*({name} * {slots})[:{slots}]" for name in ("B", *["bias"] * p.bias)]
     return {
         "form": "parts",
+        "cublas_operands": "A, B, bias" if p.bias else "A, B",
+        "torch_flag": f"allow_{p.dtype.short}_reduced_precision_reduction",
         "first_finisher": 1 + slots,
         "b_descriptors": counts["b"],
         "parts_parameter": ", parts: tuple" * (not p.gated),
