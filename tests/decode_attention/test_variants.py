@@ -86,6 +86,14 @@ def test_a_page_tables_tiles_fit_every_target(dtype, head_dim, page_size, write_
     assert "page_table" in kernel.path.read_text()
 
 
+@pytest.mark.parametrize("head_dim", [128, 256, 512])
+def test_a_few_rows_leave_the_gemvs_their_cache(head_dim, load_kernel):
+    """Two blocks of keys and two of values take at most 64 KiB."""
+    sizes = {"heads": 24, "kv_heads": 4, "head_dim": head_dim, "page_size": 128}
+    _, tile = load_kernel("decode_attention", page_table=True, **sizes).TILES["h100"][0]
+    assert tile.num_stages == 3 and 4 * tile.block_t * head_dim * 2 <= 2**16
+
+
 def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):
     sizes = [{"heads": 256, "kv_heads": 128, "head_dim": 256}, {"heads": 2, "head_dim": 80}]
     gpus, dtypes = [{"targets": []}, {}], [{"dtype": "fp32"}, {}]

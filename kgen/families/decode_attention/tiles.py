@@ -93,6 +93,9 @@ class TableStage(AttentionStage):
             block_t = min(max(16_384 // self._row_bytes, 16), 64)
             programs, stages = (3, 2) if is_small else (2, 3)
             tile = replace(tile, block_t=block_t, programs=programs, num_stages=stages)
+        elif index == 0:  # shared memory that it takes from L1 stays lost to the GEMVs that follow
+            block_t = min(block_t, max(16_384 // self._row_bytes, 16))
+            tile = replace(tile, block_t=block_t, programs=max(programs, 2))
         elif index == 2:
             block_t = min(block_t, 32) if self._row_bytes >= 256 else block_t
             tile = replace(tile, block_t=block_t, programs=2, maxnreg=most)
