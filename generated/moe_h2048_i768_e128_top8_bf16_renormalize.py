@@ -18,7 +18,7 @@
 # group_size = 128
 # scale_rows = 1
 # zero_points = false
-# checksum = "c81f0601c36226f7"
+# checksum = "f4bf63fb07175500"
 # ///
 """A mixture of 128 experts, of which each token takes 8.
 
@@ -80,6 +80,7 @@ class GateUpTile(NamedTuple):
     num_warps: int  # Warps in a program.
     num_stages: int  # Steps that are loaded at once.
     pdl: bool  # Start while the kernel before is still ending (sm_90 and later).
+    gluon: bool = False  # Take the Gluon kernel where the arguments suit it (sm_90).
 
 
 # For each GPU, (the largest size, its tile) in rising order.
@@ -107,6 +108,7 @@ class DownTile(NamedTuple):
     num_warps: int  # Warps in a program.
     num_stages: int  # Steps that are loaded at once.
     pdl: bool  # Start while the kernel before is still ending (sm_90 and later).
+    gluon: bool = False  # Take the Gluon kernel where the arguments suit it (sm_90).
 
 
 # For each GPU, (the largest size, its tile) in rising order.

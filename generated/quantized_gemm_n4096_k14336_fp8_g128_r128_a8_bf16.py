@@ -26,7 +26,7 @@
 # fp8_activations = true
 # fp8_input = false
 # fp8_output = false
-# checksum = "c04b452fa5026184"
+# checksum = "21549f71d6de92c9"
 # ///
 """A linear layer from 14336 to 4096 features, with fp8 weights.
 
@@ -41,6 +41,7 @@ out: [..., 4096] bfloat16
 B, scales may each be a tuple of up to three parts, like those of q, k and v.
 Sums are float32. Beyond one row, W and the rows that it multiplies are rounded to bfloat16.
 A tile with `fp8` keeps W exact, and rounds those rows to e4m3 with a scale for each 128 columns.
+On Hopper, a tile with `gluon` takes `gluon_kernel` wherever TMA can read the arguments.
 The same input gives the same bits, but a row's bits may depend on the size of its batch.
 """
 
@@ -59,6 +60,11 @@ import triton.language as tl
 from torch import _C
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 N = tl.constexpr(4096)
@@ -71,6 +77,8 @@ VECTOR = tl.constexpr(16)  # columns in 16 bytes of B
 PANEL = tl.constexpr(128)  # the most rows of B in one dot
 PRODUCTS = tl.constexpr(1)  # sums that go into each element of the output
 GROUP_M = tl.constexpr(8)  # tiles that run down the rows before they move right
+GLUON_M = tl.constexpr(128)  # rows of the output in a tile of gluon_kernel
+GLUON_N = tl.constexpr(256)  # and columns
 CHUNK = tl.constexpr(1024)  # elements that one program of reduce_kernel finishes
 NORM_BLOCK = tl.constexpr(8192)  # columns of A that are prepared at once
 
@@ -86,6 +94,7 @@ class GemmTile(NamedTuple):
     tma: bool  # Load with TMA (sm_90 and later).
     pdl: bool  # Start while the kernel before is still ending (sm_90 and later).
     early_launch: bool  # Let the next kernel start at once, not as this one ends.
+    gluon: bool = False  # Take the Gluon kernel where the arguments suit it (sm_90).
 
 
 # For each GPU, (the largest size, its tile) in rising order.
@@ -101,7 +110,8 @@ GEMM_TILES = {
         (     128, GemmTile( 128,  128,  128,    4,    8,     6,  True,  True,  True, False)),
         (     256, GemmTile( 128,  128,  128,    2,    8,     6,  True,  True,  True, False)),
         (     512, GemmTile( 128,  256,  128,    2,    8,     4,  True,  True,  True, False)),
-        (math.inf, GemmTile( 128,  256,  128,    1,    8,     4,  True,  True,  True, False)),
+        (math.inf, GemmTile( 128,  256,  128,    1,    8,     4,  True,  True,  True, False,
+                            gluon=True)),
     ],
     "portable": [
         #                  block block block split   num    num                       early
@@ -133,6 +143,73 @@ ROW_TILES = {
 def _prefetch(pointers):
     """Bring cache lines into L2. Unlike a load, this is safe while another kernel writes them."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.constexpr_function
+def _sums_layout(width, bits=16):
+    """Of 64 rows of a dot's result, in a warp group. `bits` are those of its operands."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 256 // bits])
+
+
+@triton.constexpr_function
+def _rows_layout(vector, lanes):
+    """Of rows in memory: this many lanes share a row, and each has a vector of it at a time."""
+    return gl.BlockedLayout([1, vector], [32 // lanes, lanes], [4, 1], [1, 0])
+
+
+@gluon.jit
+def _indices(ROWS: tl.constexpr, COLUMNS: tl.constexpr, LAYOUT: tl.constexpr):
+    """The row and the column of each element of a block."""
+    row = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+    return row, gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
+
+
+@gluon.jit
+def _buffers(descriptor, COUNT: tl.constexpr):
+    """Shared memory for this many of a descriptor's blocks."""
+    SHAPE: tl.constexpr = descriptor.block_type.shape
+    return gl.allocate_shared_memory(descriptor.dtype, [COUNT] + SHAPE, descriptor.layout)  # noqa: RUF005
+
+
+@gluon.jit
+def _barriers(COUNT: tl.constexpr, ARRIVALS: tl.constexpr):
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(index), ARRIVALS)
+    hopper.fence_async_shared()  # so that TMA sees them
+    return barriers
+
+
+@gluon.jit
+def _ring(SLOTS: tl.constexpr, WRITERS: tl.constexpr, READERS: tl.constexpr):
+    """The barriers of buffers that steps take in turn: one that says full, and one empty."""
+    return _barriers(SLOTS, WRITERS), _barriers(SLOTS, READERS)
+
+
+@gluon.jit
+def _acquire(ring, step):
+    """Wait until a step's slot is empty. Returns the slot, and the barrier that says it is full."""
+    full, empty = ring
+    slot = step % full.shape[0]
+    mbarrier.wait(empty.index(slot), step // full.shape[0] & 1 ^ 1)
+    return slot, full.index(slot)
+
+
+@gluon.jit
+def _receive(ring, step):
+    """Wait until a step's slot is full, and return it."""
+    full, _ = ring
+    slot = step % full.shape[0]
+    mbarrier.wait(full.index(slot), step // full.shape[0] & 1)
+    return slot
+
+
+@gluon.jit
+def _release(ring, step):
+    """This warp group has read a step's slot."""
+    _, empty = ring
+    _sync_warps()  # one thread arrives for all of them
+    mbarrier.arrive(empty.index(step % empty.shape[0]))
 
 
 @triton.jit
@@ -694,6 +771,149 @@ def reduce_kernel(
     )  # fmt: skip
 
 
+@gluon.jit
+def _count_gluon_tiles(rows, PARTS: tl.constexpr):
+    return gl.cdiv(rows, GLUON_M) * _tiles_across(PARTS, GLUON_N)
+
+
+@gluon.jit
+def _gluon_tile(tile, rows, PARTS: tl.constexpr):
+    """The first row of A that it reads, the first that it stores, and its span."""
+    row0, place = _origin(tile, 0, rows, _tiles_across(PARTS, GLUON_N), GLUON_M)
+    return _inside(row0, rows, GLUON_M), row0, _span(place, 0, PARTS, GLUON_N)
+
+
+@gluon.jit
+def _finish_blocks(blocks, epilogue, row, column, bounds, span, PARTS: tl.constexpr):
+    """`bounds` are the first row that the tile stores, and the end of all rows."""
+    elements = Span(span.part, span.row + column, span.rows, span.column)
+    mask = (row >= bounds[0]) & (row < bounds[1]) & (elements.row < span.rows)
+    _finish(blocks, epilogue, row, elements, mask, PARTS)
+
+
+@gluon.jit
+def _panel_span(span, PANEL_INDEX: tl.constexpr):
+    return Span(span.part, span.row + PANEL * PANEL_INDEX, span.rows, span.column)
+
+
+@gluon.jit
+def _load_panel(b_tmas, span, k, full, buffer, PARTS: tl.constexpr):
+    for part in gl.static_range(len(PARTS)):
+        if span.part == part:
+            _tma_load(b_tmas[part], [span.row, k], full, buffer)
+
+
+@gluon.jit
+def _loader(descriptors, a_scales_ptr, scales_ptrs, rows, buffers, PARTS: tl.constexpr):
+    """The scales go through the ring too. Loaded where they are used, they would come too late."""
+    tokens, panels, a_scales, b_scales, ring = buffers
+    LANES: tl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
+    step = 0
+    for tile in range(gl.program_id(0), _count_gluon_tiles(rows, PARTS), gl.num_programs(0)):
+        first, _, span = _gluon_tile(tile, rows, PARTS)
+        row = gl.minimum(first + gl.arange(0, 128, LANES), rows - 1)
+        a_scale_ptrs = a_scales_ptr + row.to(gl.int64) * (K // 128)
+        panel = gl.arange(0, 32, LANES) % 2  # one would do for each, but a copy takes a warp
+        block = gl.minimum(span.row + PANEL * panel, span.rows - 1) // SCALE_ROWS
+        b_scale_ptrs = _pointer_of(scales_ptrs, span.part, PARTS) + block * GROUPS
+        for k in range(0, K, 128):
+            slot, full = _acquire(ring, step)
+            mbarrier.expect(full, 3 * descriptors[0].block_type.nbytes)
+            for index in gl.static_range(2):
+                own, buffer = _panel_span(span, index), panels.index(2 * slot + index)
+                _load_panel(descriptors[1:], own, k, full, buffer, PARTS)
+            _tma_load(descriptors[0], [first, k], full, tokens.index(slot))
+            _copy_async(a_scales.index(slot), a_scale_ptrs + k // 128)
+            _copy_async(b_scales.index(slot), b_scale_ptrs + k // GROUP)
+            async_copy.mbarrier_arrive(full, increment_count=False)
+            step += 1
+
+
+@gluon.jit
+def _fp8_steps(buffers, turns, step, HALF: tl.constexpr):
+    """One half of a tile's tokens times each panel, and the step that follows.
+
+    The warp groups take the tensor cores in turn, so that one scales its sums during the other's
+    dot. Left to themselves they share the cores, and then both scale while those stand still.
+    """
+    tokens, panels, a_scales, b_scales, ring = buffers
+    LAYOUT: tl.constexpr = _sums_layout(128, 8)
+    zeros = gl.zeros((64, 128), gl.float32, LAYOUT)
+    sums = (zeros, zeros)
+    for _step in range(K // 128):
+        slot, added = _receive(ring, step), ()
+        a = tokens.index(slot).slice(64 * HALF, 64)
+        a_scale = a_scales.index(slot).slice(64 * HALF, 64).load(gl.SliceLayout(1, LAYOUT))[:, None]
+        pair = b_scales.index(slot).slice(0, 2).load(gl.SliceLayout(0, _rows_layout(2, 1)))
+        scales = [a_scale * b_scale for b_scale in gl.split(pair)]
+        for index in gl.static_range(2):
+            b = panels.index(2 * slot + index).permute((1, 0))
+            mbarrier.wait(turns.index(HALF), index ^ HALF ^ 1)
+            products = hopper.warpgroup_mma(a, b, zeros, use_acc=False, is_async=True)
+            mbarrier.arrive(turns.index(1 - HALF))
+            products = hopper.warpgroup_mma_wait(0, (products,))
+            if index == 1:
+                _release(ring, step)
+            added += (_promoted(products, scales[index], sums[index]),)
+        sums, step = added, step + 1
+    return sums, step
+
+
+@gluon.jit
+def _finish_panels(sums, epilogue, first, bounds, span, PARTS: tl.constexpr):
+    """Through shared memory, in two turns. In each, a thread gives one of its two rows."""
+    index, column = _indices(32, 128, _rows_layout(8, 16))
+    split = [gl.split(each.reshape(4, 2, 8, 128).permute(0, 2, 3, 1)) for each in sums]
+    for turn in gl.static_range(2):
+        row, blocks = first + index // 8 * 16 + turn * 8 + index % 8, ()
+        for product in gl.static_range(PRODUCTS):
+            block = gl.convert_layout(split[product][turn].reshape(32, 128), row.type.layout)
+            blocks += (block,)
+        _finish_blocks(blocks, epilogue, row, column, bounds, span, PARTS)
+
+
+@gluon.jit
+def _multiplier(work, HALF: tl.constexpr, PARTS: tl.constexpr):
+    epilogue, rows, buffers, turns = work
+    step = 0
+    for tile in range(gl.program_id(0), _count_gluon_tiles(rows, PARTS), gl.num_programs(0)):
+        sums, step = _fp8_steps(buffers, turns, step, HALF)
+        first, row0, span = _gluon_tile(tile, rows, PARTS)
+        first += 64 * HALF
+        for index in gl.static_range(2):
+            own = _panel_span(span, index)
+            _finish_panels((sums[index],), epilogue, first, (row0, rows), own, PARTS)
+
+
+@gluon.jit(do_not_specialize=["rows"])
+def gluon_kernel(
+    a_scales_ptr, scales0_ptr, scales1_ptr, scales2_ptr, out_ptr, out_strides, a_tma, b0_tma,
+    b1_tma, b2_tma, rows,
+    PARTS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """`gemm_kernel` for many rows on Hopper. One warp loads, and two warp groups multiply."""
+    descriptors = (a_tma, b0_tma, b1_tma, b2_tma)
+    scales_ptrs = (scales0_ptr, scales1_ptr, scales2_ptr)
+    epilogue = ((out_ptr, out_strides),)
+    VECTORS: tl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    a_scales = gl.allocate_shared_memory(gl.float32, [4, 128], VECTORS)
+    b_scales = gl.allocate_shared_memory(gl.float32, [4, 32], VECTORS)
+    ring = _ring(4, 32 + 1, 2)  # each thread that copies scales fills a slot, and TMA
+    buffers = (_buffers(a_tma, 4), _buffers(b0_tma, 8), a_scales, b_scales, ring)
+    work = (epilogue, rows, buffers, _barriers(2, 1))
+    if PDL:
+        tl.extra.cuda.gdc_wait()
+    gl.warp_specialize(
+        [
+            (_multiplier, (work, gl.constexpr(0), PARTS)),
+            (_multiplier, (work, gl.constexpr(1), PARTS)),
+            (_loader, (descriptors, a_scales_ptr, scales_ptrs, rows, buffers, PARTS)),
+        ],
+        worker_num_warps=[4, 1],
+        worker_num_regs=[232, 40],
+    )
+
+
 def run(
     A: torch.Tensor,
     B: torch.Tensor | Sequence[torch.Tensor],
@@ -776,10 +996,13 @@ def _multiply(A, B, scales, out, contiguous=False) -> None:
         variant = None if strides[0] else (parts, scales[0].dtype)
         _launch(gemv_kernel, tile, grid, tensors, (*strides, parts), variant)
     else:
-        ((tile, programs, scalars),) = _plan(target, rows, parts, _multiprocessors(device))
-        if tile.tma and not _suits_tma(A, strides[0], B):
-            tile = tile._replace(tma=False)
-        _launch_tiles((A, a_scales, *rest), strides, parts, tile, programs, scalars)
+        if tile.gluon and _RUNS_GLUON and _suits_tma(A, strides[0], B):
+            _launch_gluon((A, a_scales, *rest), strides, parts, tile, rows)
+        else:
+            ((tile, programs, scalars),) = _plan(target, rows, parts, _multiprocessors(device))
+            if tile.tma and not _suits_tma(A, strides[0], B):
+                tile = tile._replace(tma=False)
+            _launch_tiles((A, a_scales, *rest), strides, parts, tile, programs, scalars)
     if result is not out and result.data_ptr() != out.data_ptr():
         out.copy_(result.view(out.shape))
 
@@ -845,6 +1068,21 @@ def _describe(tile: GemmTile, tensors: tuple, strides: tuple, parts: tuple, rows
     weights = tensors[2 : 2 + len(parts)]
     described = [TensorDescriptor.from_tensor(weight, block) for weight in weights]
     return [TensorDescriptor(*a), *described, *[None] * (3 - len(parts))]
+
+
+def _launch_gluon(tensors: tuple, strides: tuple, parts: tuple, tile: GemmTile, rows: int) -> None:
+    A, sides = tensors[0], ((rows, K.value), strides[0] or (K.value, 1))
+    descriptors = [_gluon_descriptor(A, *sides, 128, 128)] + [None] * 3
+    for index, height in enumerate(parts):
+        weight = (tensors[2 + index], (height, K.value), (K.value, 1))
+        descriptors[1 + index] = _gluon_descriptor(*weight, 128, 128)
+    pointers = (tensors[1], *tensors[5:])
+    tiles = _ceil_div(rows, GLUON_M.value) * _tiles_across(parts, GLUON_N.value)
+    # Waves of equal size draw on the memory evenly.
+    grid = (_ceil_div(tiles, _ceil_div(tiles, _multiprocessors(A.device))), 1, 1)
+    variant = None if strides[0] else parts
+    others = (*strides[1:], *descriptors, rows, parts)
+    _launch(gluon_kernel, _with_one_warp_group(tile), grid, pointers, others, variant)
 
 
 def _suits_tma(A, strides: tuple | None, B: list) -> bool:
@@ -1082,6 +1320,44 @@ def _operator(
         if gradients:
             step.register_autograd(gradients[1], setup_context=gradients[0])
     return getattr(torch.ops.kgen, name).default
+
+
+def _renamed(module: Any, name: str, formerly: str) -> Any:
+    return getattr(module, name, None) or getattr(module, formerly, None)
+
+
+# Gluon has renamed these since Triton 3.6.
+_copy_async = _renamed(async_copy, "async_load", formerly="async_copy_global_to_shared")
+_sync_warps = _renamed(gl, "barrier", formerly="thread_barrier")
+_tma_load = _renamed(tma, "async_load", formerly="async_copy_global_to_shared")
+
+
+class _GluonDescriptor(GluonDescriptor):
+    def __post_init__(self) -> None:
+        """Skips Triton's checks, which take microseconds. The caller has made those that vary."""
+
+
+def _gluon_descriptor(
+    base: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], *block: int
+) -> Any:
+    return _GluonDescriptor(base, shape, strides, *_block_form(block, base.itemsize))
+
+
+@functools.cache
+def _block_form(block: tuple[int, ...], itemsize: int) -> tuple[list[int], Any]:
+    """Every block here has rows of a multiple of 128 bytes."""
+    return list(block), gl.NVMMASharedLayout(128, 8 * itemsize, len(block))
+
+
+@functools.cache
+def _with_one_warp_group(tile: Any) -> Any:
+    """A Gluon kernel is launched with its first warp group, and asks for the others itself."""
+    return tile._replace(num_warps=4)
+
+
+# Gluon is experimental and has no interpreter, so only the versions that kgen knows take it.
+_KNOWS_GLUON = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
+_RUNS_GLUON = _KNOWS_GLUON and not triton.knobs.runtime.interpret
 
 
 def _require_right_bfloat16() -> None:

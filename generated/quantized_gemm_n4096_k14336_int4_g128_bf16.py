@@ -26,7 +26,7 @@
 # fp8_activations = false
 # fp8_input = false
 # fp8_output = false
-# checksum = "372eeba1924590c1"
+# checksum = "3ce7d724ddf2e610"
 # ///
 """A linear layer from 14336 to 4096 features, with int4 weights.
 
@@ -42,6 +42,7 @@ B holds unsigned integers in vectors of 16 bytes. Halfword j of a vector has its
 and so on, the lowest bits first.
 B, scales may each be a tuple of up to three parts, like those of q, k and v.
 Sums are float32. Beyond one row, W and the rows that it multiplies are rounded to bfloat16.
+On Hopper, a tile with `gluon` takes `gluon_kernel` wherever TMA can read the arguments.
 The same input gives the same bits, but a row's bits may depend on the size of its batch.
 """
 
@@ -60,6 +61,11 @@ import triton.language as tl
 from torch import _C
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 N = tl.constexpr(4096)
@@ -70,6 +76,8 @@ VECTOR = tl.constexpr(32)  # columns in 16 bytes of B
 PANEL = tl.constexpr(128)  # the most rows of B in one dot
 PRODUCTS = tl.constexpr(1)  # sums that go into each element of the output
 GROUP_M = tl.constexpr(8)  # tiles that run down the rows before they move right
+GLUON_M = tl.constexpr(256)  # rows of the output in a tile of gluon_kernel
+GLUON_N = tl.constexpr(128)  # and columns
 CHUNK = tl.constexpr(1024)  # elements that one program of reduce_kernel finishes
 
 
@@ -84,6 +92,7 @@ class GemmTile(NamedTuple):
     tma: bool  # Load with TMA (sm_90 and later).
     pdl: bool  # Start while the kernel before is still ending (sm_90 and later).
     early_launch: bool  # Let the next kernel start at once, not as this one ends.
+    gluon: bool = False  # Take the Gluon kernel where the arguments suit it (sm_90).
 
 
 # For each GPU, (the largest size, its tile) in rising order.
@@ -99,7 +108,8 @@ GEMM_TILES = {
         (     128, GemmTile( 128,  128,  128,    4,    8,     5, False,  True,  True, False)),
         (     256, GemmTile( 256,  128,  128,    4,    8,     3, False,  True,  True, False)),
         (     512, GemmTile( 256,  128,  128,    2,    8,     3, False,  True,  True, False)),
-        (math.inf, GemmTile( 256,  128,  128,    1,    8,     3, False,  True,  True, False)),
+        (math.inf, GemmTile( 256,  128,  128,    1,    8,     3, False,  True,  True, False,
+                            gluon=True)),
     ],
     "portable": [
         #                  block block block split   num    num                       early
@@ -134,6 +144,94 @@ def _prefetch(pointers):
 
 
 @triton.constexpr_function
+def _sums_layout(width, bits=16):
+    """Of 64 rows of a dot's result, in a warp group. `bits` are those of its operands."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 256 // bits])
+
+
+@triton.constexpr_function
+def _operand_layout(width, neighbours=2):
+    """Of that dot's left operand. A thread has this many neighbouring columns at a time."""
+    return gl.DotOperandLayout(0, _sums_layout(width), neighbours)
+
+
+@triton.constexpr_function
+def _rows_layout(vector, lanes):
+    """Of rows in memory: this many lanes share a row, and each has a vector of it at a time."""
+    return gl.BlockedLayout([1, vector], [32 // lanes, lanes], [4, 1], [1, 0])
+
+
+@gluon.jit
+def _indices(ROWS: tl.constexpr, COLUMNS: tl.constexpr, LAYOUT: tl.constexpr):
+    """The row and the column of each element of a block."""
+    row = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+    return row, gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
+
+
+@gluon.jit
+def _split_columns(block, WIDTH: tl.constexpr):
+    """Into blocks of at most this width, from left to right. No value leaves its thread."""
+    blocks = (block,)
+    for _ in gl.static_range(3):
+        if blocks[0].shape[1] > WIDTH:
+            halves = ()
+            for index in gl.static_range(len(blocks)):
+                each = blocks[index]
+                sides = each.reshape(each.shape[0], 2, each.shape[1] // 2)
+                halves += gl.split(sides.permute(0, 2, 1))
+            blocks = halves
+    return blocks
+
+
+@gluon.jit
+def _matrices(DTYPE: tl.constexpr, COUNT: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    """Shared memory, swizzled as the tensor cores read it."""
+    LAYOUT: tl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, WIDTH], DTYPE)
+    return gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, WIDTH], LAYOUT)
+
+
+@gluon.jit
+def _barriers(COUNT: tl.constexpr, ARRIVALS: tl.constexpr):
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(index), ARRIVALS)
+    hopper.fence_async_shared()  # so that TMA sees them
+    return barriers
+
+
+@gluon.jit
+def _ring(SLOTS: tl.constexpr, WRITERS: tl.constexpr, READERS: tl.constexpr):
+    """The barriers of buffers that steps take in turn: one that says full, and one empty."""
+    return _barriers(SLOTS, WRITERS), _barriers(SLOTS, READERS)
+
+
+@gluon.jit
+def _acquire(ring, step):
+    """Wait until a step's slot is empty. Returns the slot, and the barrier that says it is full."""
+    full, empty = ring
+    slot = step % full.shape[0]
+    mbarrier.wait(empty.index(slot), step // full.shape[0] & 1 ^ 1)
+    return slot, full.index(slot)
+
+
+@gluon.jit
+def _receive(ring, step):
+    """Wait until a step's slot is full, and return it."""
+    full, _ = ring
+    slot = step % full.shape[0]
+    mbarrier.wait(full.index(slot), step // full.shape[0] & 1)
+    return slot
+
+
+@gluon.jit
+def _release(ring, step):
+    """This warp group has read a step's slot."""
+    _, empty = ring
+    _sync_warps()  # one thread arrives for all of them
+    mbarrier.arrive(empty.index(step % empty.shape[0]))
+
+
+@triton.constexpr_function
 def _unit(dtype):
     """This type's smallest denormal times its largest power of two.
 
@@ -151,9 +249,9 @@ def _centered(bits, zeros, SHIFT: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.co
     """
     BASE: tl.constexpr = 1024 >> SHIFT if DTYPE.is_fp16() else 0
     EXPONENT: tl.constexpr = 0 if DTYPE.is_fp16() else DTYPE.exponent_bias
-    factor = tl.full((), 2.0 ** (EXPONENT - SHIFT), DTYPE)
+    factor = tl.cast(2.0 ** (EXPONENT - SHIFT), DTYPE)
     if zeros is None:
-        offset = tl.full((), -(2 ** (BITS - 1)) * _unit(DTYPE) - BASE, DTYPE)
+        offset = tl.cast(-(2 ** (BITS - 1)) * _unit(DTYPE) - BASE, DTYPE)
     else:
         offset = zeros.to(DTYPE) * -_unit(DTYPE) - BASE
         for _ in tl.static_range(2, len(bits.shape)):
@@ -167,7 +265,7 @@ def _as_mantissa(halves, MASK: tl.constexpr, DTYPE: tl.constexpr):
     EXPONENT: tl.constexpr = 0x6400 if DTYPE.is_fp16() else 0
     if tl.target_info.cuda_capability_geq(8):
         AND_OR: tl.constexpr = "lop3.b32 $0, $1, $2, $3, 0xEA;"
-        operands = [halves, tl.full((), MASK, tl.int16), tl.full((), EXPONENT, tl.int16)]
+        operands = [halves, tl.cast(MASK, tl.int16), tl.cast(EXPONENT, tl.int16)]
         return tl.inline_asm_elementwise(AND_OR, "=r,r,r,r", operands, DTYPE.value, True, 2)
     else:
         return halves & MASK | EXPONENT
@@ -183,12 +281,10 @@ def _field(words, zeros, FIELD: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.cons
 
 
 @triton.jit
-def _integer_block(words, scales, zeros, BITS: tl.constexpr, DTYPE: tl.constexpr):
-    """The weights of `[rows, words]`, given the `[rows, groups]` of scales that they span."""
+def _integer_values(words, zeros, BITS: tl.constexpr, DTYPE: tl.constexpr):
+    """The weights of `[rows, groups, words]`, before their scales and times `_unit(DTYPE)`."""
     ROWS: tl.constexpr = words.shape[0]
-    VECTORS: tl.constexpr = words.shape[1] // 4
-    GROUPS: tl.constexpr = scales.shape[1]
-    words = words.reshape(ROWS, GROUPS, 4 * VECTORS // GROUPS)
+    VECTORS: tl.constexpr = words.shape[1] * words.shape[2] // 4
     block = _field(words, zeros, 0, BITS, DTYPE)
     if BITS == 4:
         block = tl.join(block, _field(words, zeros, 2, BITS, DTYPE))
@@ -197,9 +293,18 @@ def _integer_block(words, scales, zeros, BITS: tl.constexpr, DTYPE: tl.constexpr
         odd = _field(words, zeros, 1, BITS, DTYPE)
     # As a dot's left operand, none of this moves a value out of its register.
     block = tl.join(block, odd).reshape(ROWS, VECTORS, 8, 16 // BITS).permute(0, 1, 3, 2)
-    block = block.reshape(ROWS, GROUPS, VECTORS * 128 // BITS // GROUPS)
-    block *= (scales.to(DTYPE) * (1 / _unit(DTYPE)))[:, :, None]
     return block.reshape(ROWS, VECTORS * 128 // BITS)
+
+
+@triton.jit
+def _integer_block(words, scales, zeros, BITS: tl.constexpr, DTYPE: tl.constexpr):
+    """The weights of `[rows, words]`, given the `[rows, groups]` of scales that they span."""
+    ROWS: tl.constexpr = words.shape[0]
+    GROUPS: tl.constexpr = scales.shape[1]
+    words = words.reshape(ROWS, GROUPS, words.shape[1] // GROUPS)
+    block = _integer_values(words, zeros, BITS, DTYPE)
+    groups = block.reshape(ROWS, GROUPS, block.shape[1] // GROUPS)
+    return (groups * (scales.to(DTYPE) * (1 / _unit(DTYPE)))[:, :, None]).reshape(block.shape)
 
 
 @triton.jit
@@ -677,6 +782,191 @@ def reduce_kernel(
     )  # fmt: skip
 
 
+@gluon.jit
+def _count_gluon_tiles(rows, PARTS: tl.constexpr):
+    return gl.cdiv(rows, GLUON_M) * _tiles_across(PARTS, GLUON_N)
+
+
+@gluon.jit
+def _gluon_tile(tile, rows, PARTS: tl.constexpr):
+    """The first row of A that it reads, the first that it stores, and its span."""
+    row0, place = _origin(tile, 0, rows, _tiles_across(PARTS, GLUON_N), GLUON_M)
+    return _inside(row0, rows, GLUON_M), row0, _span(place, 0, PARTS, GLUON_N)
+
+
+@gluon.jit
+def _finish_blocks(blocks, epilogue, row, column, bounds, span, PARTS: tl.constexpr):
+    """`bounds` are the first row that the tile stores, and the end of all rows."""
+    elements = Span(span.part, span.row + column, span.rows, span.column)
+    mask = (row >= bounds[0]) & (row < bounds[1]) & (elements.row < span.rows)
+    _finish(blocks, epilogue, row, elements, mask, PARTS)
+
+
+@triton.constexpr_function
+def _factors_layout(group):
+    """Of a step's scales: a thread has all those of its two rows of the weights."""
+    groups = max(64 // group, 1)
+    registers = [[0, 1 << bit] for bit in range(groups.bit_length() - 1)] + [[8, 0]]
+    lanes, warps = [[0, 0], [0, 0], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, warps, [], [64, groups])
+
+
+@gluon.jit
+def _factor_indices(GROUP: tl.constexpr):
+    return _indices(64, max(64 // GROUP, 1), _factors_layout(GROUP))
+
+
+@gluon.jit
+def _packed_buffers(WRITERS: tl.constexpr):
+    """A ring of five steps, each with 64 columns of the tokens and of the weights."""
+    tokens, weights = _matrices(gl.bfloat16, 5, 256, 64), _matrices(gl.int32, 5, 128, 8)
+    return tokens, weights, _ring(5, WRITERS, 2)
+
+
+@gluon.jit
+def _weight_indices():
+    """Of a step's weights, as the loading warps take them."""
+    return _indices(128, 8, _rows_layout(4, 2))
+
+
+@gluon.jit
+def _copy_weights(buffer, row_ptrs, k, K: tl.constexpr):
+    column = k // 64 * 8 + _weight_indices()[1]
+    _copy_async(buffer, row_ptrs + column, column < K // 8 if K % 128 else None)
+
+
+@gluon.jit
+def _two_steps_factors(row_ptrs, k, K: tl.constexpr, GROUP: tl.constexpr):
+    """The scales of each step, from column k on."""
+    group, found = _factor_indices(GROUP)[1], ()
+    for offset in gl.static_range(0, 128, max(GROUP, 64)):
+        own = (k + offset) // GROUP + group
+        found += ([gl.load(each + own, own < gl.cdiv(K, GROUP), other=0) for each in row_ptrs],)
+    return found[0], found[-1]
+
+
+@gluon.jit
+def _spread(factors, block):
+    """For each of a block's weights, that of its group."""
+    groups = block.reshape(64, factors.shape[1], 64 // factors.shape[1])
+    factors = gl.convert_layout(factors, gl.SliceLayout(2, groups.type.layout), assert_trivial=True)
+    factors, _ = gl.broadcast(factors[:, :, None], groups)
+    return gl.convert_layout(factors.reshape(64, 64), block.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def _unpacked_operand(buffer, factors, HEIGHT: tl.constexpr):
+    UNIT: tl.constexpr = _unit(gl.bfloat16)
+    words = buffer.load(_operand_layout(HEIGHT, 1)).reshape(64, 1, 8)
+    block = _integer_values(words, None, 4, gl.bfloat16)
+    block = gl.convert_layout(block, _operand_layout(HEIGHT), assert_trivial=True)
+    return block * _spread(factors[0].to(gl.bfloat16) * (1 / UNIT), block)
+
+
+@gluon.jit
+def _unpacking_steps(
+    buffers, step, factor_ptrs,
+    HALF: tl.constexpr, HEIGHT: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr,
+):  # fmt: skip
+    """One half of a tile's weights times its tokens, and the step that follows.
+
+    The second of each two steps is unpacked during the first's dots.
+    With a dot in flight across the loop's end, ptxas would wait after every matrix instruction.
+    """
+    tokens, weights, ring = buffers
+    sums = gl.zeros((64, HEIGHT), gl.float32, _sums_layout(HEIGHT))
+    ahead = _two_steps_factors(factor_ptrs, 0, K, GROUP)
+    for k in range(0, K, 128):
+        factors, ahead, operands = ahead, _two_steps_factors(factor_ptrs, k + 128, K, GROUP), ()
+        for index in gl.static_range(2):
+            slot = _receive(ring, step + index)
+            packed = weights.index(slot).slice(64 * HALF, 64)
+            left = _unpacked_operand(packed, factors[index], HEIGHT)
+            right = tokens.index(slot).slice(0, HEIGHT).permute((1, 0))
+            sums = hopper.warpgroup_mma(left, right, sums, is_async=True)
+            operands += (left,)
+        hopper.warpgroup_mma_wait(1, (operands[0],))  # which keeps its registers until then
+        _release(ring, step)
+        sums, _ = hopper.warpgroup_mma_wait(0, (sums, operands[1]))
+        _release(ring, step + 1)
+        step += 2
+    return sums, step
+
+
+@gluon.jit
+def _weight_rows(pointers, span, index, PARTS: tl.constexpr):
+    """For these of a tile's rows: the tensor that has each, and its row there."""
+    row = gl.minimum(span.row + index, span.rows - 1)
+    return _pointer_of(pointers, span.part, PARTS), row.to(gl.int64)
+
+
+@gluon.jit
+def _loader(a_tma, B, rows, buffers, PARTS: tl.constexpr):
+    tokens, weights, ring = buffers[:3]
+    step = 0
+    for tile in range(gl.program_id(0), _count_gluon_tiles(rows, PARTS), gl.num_programs(0)):
+        first, _, span = _gluon_tile(tile, rows, PARTS)
+        pointer, row = _weight_rows(B[0], span, _weight_indices()[0], PARTS)
+        row_ptrs = pointer + row * (K // 8)
+        for k in range(0, gl.cdiv(K, 128) * 128, 64):
+            slot, full = _acquire(ring, step)
+            mbarrier.expect(full, a_tma.block_type.nbytes)
+            _tma_load(a_tma, [first, k], full, tokens.index(slot))
+            _copy_weights(weights.index(slot), row_ptrs, k, K)
+            async_copy.mbarrier_arrive(full, increment_count=False)
+            step += 1
+
+
+@gluon.jit
+def _finish_tokens(sums, epilogue, first, bounds, span, PARTS: tl.constexpr):
+    """Transposes the sums through shared memory, 32 tokens at a time."""
+    row, column = _indices(32, 64, _rows_layout(8, 8))
+    parts = _split_columns(sums, 32)
+    for index in gl.static_range(len(parts)):
+        blocks = (parts[index].permute(1, 0),)
+        blocks = [gl.convert_layout(each, row.type.layout) for each in blocks]
+        _finish_blocks(blocks, epilogue, first + 32 * index + row, column, bounds, span, PARTS)
+
+
+@gluon.jit
+def _multiplier(work, HALF: tl.constexpr, PARTS: tl.constexpr):
+    B, epilogue, rows, buffers = work
+    index, step = 64 * HALF + _factor_indices(GROUP)[0], 0
+    for tile in range(gl.program_id(0), _count_gluon_tiles(rows, PARTS), gl.num_programs(0)):
+        first, row0, span = _gluon_tile(tile, rows, PARTS)
+        factor_ptrs = ()
+        for tensor in gl.static_range(1, 2):
+            pointer, row = _weight_rows(B[tensor], span, index, PARTS)
+            factor_ptrs += (pointer + row * GROUPS,)
+        sums, step = _unpacking_steps(buffers, step, factor_ptrs, HALF, 256, K, GROUP)
+        span = Span(span.part, span.row + 64 * HALF, span.rows, span.column)
+        _finish_tokens(sums, epilogue, first, (row0, rows), span, PARTS)
+
+
+@gluon.jit(do_not_specialize=["rows"])
+def gluon_kernel(
+    b0_ptr, b1_ptr, b2_ptr, scales0_ptr, scales1_ptr, scales2_ptr, out_ptr, out_strides, a_tma,
+    rows,
+    PARTS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """`gemm_kernel` for many rows on Hopper. One warp group loads, and two unpack and multiply."""
+    B = ((b0_ptr, b1_ptr, b2_ptr), (scales0_ptr, scales1_ptr, scales2_ptr))
+    epilogue = ((out_ptr, out_strides),)
+    buffers = _packed_buffers(128 + 1)  # each thread that copies weights, and TMA
+    if PDL:
+        tl.extra.cuda.gdc_wait()
+    work = (B, epilogue, rows, buffers)
+    gl.warp_specialize(
+        [
+            (_multiplier, (work, gl.constexpr(0), PARTS)),
+            (_multiplier, (work, gl.constexpr(1), PARTS)),
+            (_loader, (a_tma, B, rows, buffers, PARTS)),
+        ],
+        worker_num_warps=[4, 4],
+        worker_num_regs=[232, 40],
+    )
+
+
 def run(
     A: torch.Tensor,
     B: torch.Tensor | Sequence[torch.Tensor],
@@ -758,10 +1048,13 @@ def _multiply(A, B, scales, out, contiguous=False) -> None:
         variant = None if strides[0] else (parts, scales[0].dtype)
         _launch(gemv_kernel, tile, grid, tensors, (*strides, parts), variant)
     else:
-        ((tile, programs, scalars),) = _plan(target, rows, parts, _multiprocessors(device))
-        if tile.tma and not _suits_tma(A, strides[0], B):
-            tile = tile._replace(tma=False)
-        _launch_tiles((A, *rest), strides, parts, tile, programs, scalars)
+        if tile.gluon and _RUNS_GLUON and _suits_tma(A, strides[0], B):
+            _launch_gluon((A, *rest), strides, parts, tile, rows)
+        else:
+            ((tile, programs, scalars),) = _plan(target, rows, parts, _multiprocessors(device))
+            if tile.tma and not _suits_tma(A, strides[0], B):
+                tile = tile._replace(tma=False)
+            _launch_tiles((A, *rest), strides, parts, tile, programs, scalars)
     if result is not out and result.data_ptr() != out.data_ptr():
         out.copy_(result.view(out.shape))
 
@@ -812,6 +1105,17 @@ def _describe(tile: GemmTile, tensors: tuple, strides: tuple, parts: tuple, rows
     weights = tensors[1 : 1 + len(parts)]
     described = [TensorDescriptor.from_tensor(weight, block) for weight in weights]
     return [TensorDescriptor(*a), *described, *[None] * (3 - len(parts))]
+
+
+def _launch_gluon(tensors: tuple, strides: tuple, parts: tuple, tile: GemmTile, rows: int) -> None:
+    A, sides = tensors[0], ((rows, K.value), strides[0] or (K.value, 1))
+    descriptors, pointers = [_gluon_descriptor(A, *sides, 256, 64)], tensors[1:]
+    tiles = _ceil_div(rows, GLUON_M.value) * _tiles_across(parts, GLUON_N.value)
+    # Waves of equal size draw on the memory evenly.
+    grid = (_ceil_div(tiles, _ceil_div(tiles, _multiprocessors(A.device))), 1, 1)
+    variant = None if strides[0] else (parts, tensors[4].dtype)
+    others = (*strides[1:], *descriptors, rows, parts)
+    _launch(gluon_kernel, _with_one_warp_group(tile), grid, pointers, others, variant)
 
 
 def _suits_tma(A, strides: tuple | None, B: list) -> bool:
@@ -1048,6 +1352,44 @@ def _operator(
         if gradients:
             step.register_autograd(gradients[1], setup_context=gradients[0])
     return getattr(torch.ops.kgen, name).default
+
+
+def _renamed(module: Any, name: str, formerly: str) -> Any:
+    return getattr(module, name, None) or getattr(module, formerly, None)
+
+
+# Gluon has renamed these since Triton 3.6.
+_copy_async = _renamed(async_copy, "async_load", formerly="async_copy_global_to_shared")
+_sync_warps = _renamed(gl, "barrier", formerly="thread_barrier")
+_tma_load = _renamed(tma, "async_load", formerly="async_copy_global_to_shared")
+
+
+class _GluonDescriptor(GluonDescriptor):
+    def __post_init__(self) -> None:
+        """Skips Triton's checks, which take microseconds. The caller has made those that vary."""
+
+
+def _gluon_descriptor(
+    base: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], *block: int
+) -> Any:
+    return _GluonDescriptor(base, shape, strides, *_block_form(block, base.itemsize))
+
+
+@functools.cache
+def _block_form(block: tuple[int, ...], itemsize: int) -> tuple[list[int], Any]:
+    """Every block here has rows of a multiple of 128 bytes."""
+    return list(block), gl.NVMMASharedLayout(128, 8 * itemsize, len(block))
+
+
+@functools.cache
+def _with_one_warp_group(tile: Any) -> Any:
+    """A Gluon kernel is launched with its first warp group, and asks for the others itself."""
+    return tile._replace(num_warps=4)
+
+
+# Gluon is experimental and has no interpreter, so only the versions that kgen knows take it.
+_KNOWS_GLUON = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
+_RUNS_GLUON = _KNOWS_GLUON and not triton.knobs.runtime.interpret
 
 
 def _require_right_bfloat16() -> None:

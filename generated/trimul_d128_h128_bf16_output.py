@@ -15,7 +15,7 @@
 # gate = "output"
 # bias = false
 # eps = 1e-05
-# checksum = "83eff08004936f8d"
+# checksum = "f95d34f19a266ecb"
 # ///
 """The outgoing triangle multiplicative update, with 128 hidden channels.
 
@@ -32,6 +32,7 @@ add: return x + y instead
 
 Matrix products take bfloat16 and sum in float32, and a, b and t are stored as bfloat16.
 `front_kernel` makes a and b, torch.bmm makes t, and `back_kernel` makes y.
+On Hopper, a contiguous x takes the Gluon kernel of each stage whose tile says so.
 """
 
 import functools
@@ -49,6 +50,11 @@ import triton.language as tl
 from torch import _C
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
 
 DIM = tl.constexpr(128)
 PACKED_SIZE = tl.constexpr(98304)
@@ -105,10 +111,11 @@ class FrontTile(NamedTuple):
     num_stages: int  # Depth of the pipeline of loads.
     tanh: bool  # Take sigmoids from NVIDIA's approximate tanh instruction.
     prefetch: bool  # Bring the next tile into the L2 cache.
+    gluon: bool = False  # Take the Gluon kernel where the arguments suit it (sm_90).
 
 
 FRONT_TILES = {
-    "h100": FrontTile(128, 32, 8, 1, 8, 3, True, False),  # tuned
+    "h100": FrontTile(128, 32, 8, 1, 8, 3, True, False, gluon=True),  # tuned
     "portable": FrontTile(64, 32, 2, 2, 4, 1, False, False),  # heuristic
 }
 
@@ -121,10 +128,11 @@ class BackTile(NamedTuple):
     num_stages: int  # Depth of the pipeline of loads.
     tanh: bool  # Take sigmoids from NVIDIA's approximate tanh instruction.
     prefetch: bool  # Bring the next tile into the L2 cache.
+    gluon: bool = False  # Take the Gluon kernel where the arguments suit it (sm_90).
 
 
 BACK_TILES = {
-    "h100": BackTile(64, 128, 2, 4, 1, True, True),  # tuned
+    "h100": BackTile(64, 128, 2, 4, 1, True, True, gluon=True),  # tuned
     "portable": BackTile(64, 64, 2, 4, 1, False, False),  # heuristic
 }
 
@@ -139,6 +147,75 @@ def _prefetch(pointers):
 def _approximate_tanh(x):
     """One instruction on NVIDIA GPUs, and good to about 11 bits."""
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+
+
+@triton.constexpr_function
+def _sums_layout(width, bits=16):
+    """Of 64 rows of a dot's result, in a warp group. `bits` are those of its operands."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 256 // bits])
+
+
+@triton.constexpr_function
+def _operand_layout(width, neighbours=2):
+    """Of that dot's left operand. A thread has this many neighbouring columns at a time."""
+    return gl.DotOperandLayout(0, _sums_layout(width), neighbours)
+
+
+@triton.constexpr_function
+def _rows_layout(vector, lanes):
+    """Of rows in memory: this many lanes share a row, and each has a vector of it at a time."""
+    return gl.BlockedLayout([1, vector], [32 // lanes, lanes], [4, 1], [1, 0])
+
+
+@gluon.jit
+def _indices(ROWS: tl.constexpr, COLUMNS: tl.constexpr, LAYOUT: tl.constexpr):
+    """The row and the column of each element of a block."""
+    row = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+    return row, gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
+
+
+@gluon.jit
+def _inferred(block):
+    """In whichever layout its use needs, for a function that names none."""
+    return gl.convert_layout(block, gl.AutoLayout())
+
+
+@gluon.jit
+def _matrices(DTYPE: tl.constexpr, COUNT: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    """Shared memory, swizzled as the tensor cores read it."""
+    LAYOUT: tl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, WIDTH], DTYPE)
+    return gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, WIDTH], LAYOUT)
+
+
+@gluon.jit
+def _buffers(descriptor, COUNT: tl.constexpr):
+    """Shared memory for this many of a descriptor's blocks."""
+    SHAPE: tl.constexpr = descriptor.block_type.shape
+    return gl.allocate_shared_memory(descriptor.dtype, [COUNT] + SHAPE, descriptor.layout)  # noqa: RUF005
+
+
+@gluon.jit
+def _barriers(COUNT: tl.constexpr, ARRIVALS: tl.constexpr):
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(index), ARRIVALS)
+    hopper.fence_async_shared()  # so that TMA sees them
+    return barriers
+
+
+@gluon.jit
+def _store_block(descriptor, place, buffer):
+    """Start to copy a buffer to memory, once all the warps have written it."""
+    hopper.fence_async_shared()
+    _sync_warps()
+    _tma_store(descriptor, place, buffer)
+
+
+@gluon.jit
+def _await_stores(PENDING: tl.constexpr):
+    """Until TMA has read the buffers of all but this many of the latest stores."""
+    tma.store_wait(PENDING)
+    _sync_warps()  # only the thread that started them has waited
 
 
 @triton.jit
@@ -522,6 +599,187 @@ def back_kernel(
         tl.store(target, y, inside, eviction_policy="evict_first")
 
 
+@gluon.jit
+def _tile_place(tile, window, PAIRS: tl.constexpr):
+    """Its batch, its pair row in the window and its first j, as the descriptors count them."""
+    batch, i, start = _locate(tile, window, PAIRS)
+    return batch.to(gl.int32), i - window[2], start
+
+
+@gluon.jit
+def _window_tiles(window, PAIRS: tl.constexpr):
+    batches, n, _, pair_rows = window
+    return batches * pair_rows * gl.cdiv(n, PAIRS)
+
+
+@gluon.jit
+def _tile_factor(mask_ptr, place, window):
+    batch, row, start = place
+    j = start + gl.arange(0, 64, gl.SliceLayout(1, _sums_layout(128)))
+    return _load_mask(mask_ptr, batch.to(gl.int64), window[2] + row, j, window[1])
+
+
+@gluon.jit
+def _write_channels(descriptor, first, place, values, buffer):
+    """64 channels of an intermediate. Two buffers must take turns."""
+    batch, row, start = place
+    _await_stores(1)
+    buffer.reshape([64, 64]).permute((1, 0)).store(values)
+    _store_block(descriptor, [first, batch, row, start], buffer)
+
+
+@gluon.jit
+def _keep_weights(matrix_ptr, BLOCKS: tl.constexpr, ROWS: tl.constexpr):
+    """Start to copy blocks of 128 columns to shared memory. Returns them, and their barrier."""
+    blocks, loaded = _matrices(COMPUTE, BLOCKS, ROWS, 128), _barriers(1, 128).index(0)
+    row, column = _indices(ROWS, 128, _rows_layout(8, 16))
+    for block in range(BLOCKS):
+        _copy_async(blocks.index(block), matrix_ptr + (block * ROWS + row) * 128 + column)
+    _sync_warps()  # one thread has set the barrier up
+    async_copy.mbarrier_arrive(loaded, increment_count=False)
+    return blocks, loaded
+
+
+@gluon.jit
+def _await_weights(weights):
+    blocks, loaded = weights
+    mbarrier.wait(loaded, 0)
+    hopper.fence_async_shared()  # so that the tensor cores see them
+    return blocks
+
+
+@gluon.jit
+def _project(rows, weight):
+    """Rows in registers times a block of weights in shared memory."""
+    WIDTH: tl.constexpr = weight.shape[0]
+    rows = gl.convert_layout(rows, _operand_layout(WIDTH), assert_trivial=True)
+    sums = gl.zeros((64, WIDTH), gl.float32, _sums_layout(WIDTH))
+    return hopper.warpgroup_mma(rows, weight.permute((1, 0)), sums, use_acc=False)
+
+
+@gluon.jit
+def _read_channels(buffer):
+    """A tile of an intermediate, with a row for each pair."""
+    return buffer.reshape([128, 64]).permute((1, 0)).load(_sums_layout(128))
+
+
+@gluon.jit
+def _read_z(buffer):
+    """The normalized rows of a tile of x, shuffled like the weights' columns."""
+    x = buffer.reshape([64, 128]).load(_operand_layout(128, VECTOR)).to(gl.float32)
+    return _shuffle((_normalize(x, DIM) + OFFSET).to(COMPUTE))
+
+
+@gluon.jit
+def _request_x(x_tma, buffer, arrived, tile, window):
+    if tile < _window_tiles(window, 64):
+        batch, row, start = _tile_place(tile, window, 64)
+        mbarrier.expect(arrived, x_tma.block_type.nbytes)
+        _tma_load(x_tma, [batch, row, start, 0], arrived, buffer)
+
+
+@gluon.jit
+def _front_group(work, GROUP: tl.constexpr, TANH: tl.constexpr):
+    x_tma, sides_tma, mask_ptr, window, weights, inputs, outputs, barriers = work
+    x, arrived = inputs.index(GROUP), barriers.index(GROUP)
+    first, stride = gl.program_id(0) + GROUP * gl.num_programs(0), gl.num_programs(0) * 3
+    _request_x(x_tma, x, arrived, first, window)
+    blocks, phase = _await_weights(weights), 0
+    for tile in range(first, _window_tiles(window, 64), stride):
+        place = _tile_place(tile, window, 64)
+        factor = _tile_factor(mask_ptr, place, window)
+        mbarrier.wait(arrived, phase)
+        z, phase = _read_z(x), phase ^ 1
+        _sync_warps()  # all have read x
+        _request_x(x_tma, x, arrived, tile + stride, window)
+        for block in range(blocks.shape[0]):
+            side = _gated_side(_project(z, blocks.index(block)), _inferred(factor), TANH)
+            buffer = outputs.index(2 * GROUP + block % 2)
+            _write_channels(sides_tma, block * 64, place, side, buffer)
+    tma.store_wait(0)
+
+
+@gluon.jit(do_not_specialize=["batches", "n", "i0", "pair_rows"])
+def gluon_front_kernel(
+    packed_ptr, mask_ptr, x_tma, sides_tma, batches, n, i0, pair_rows, first_row,
+    SIDES: tl.constexpr, TANH: tl.constexpr,
+):  # fmt: skip
+    """`front_kernel` on Hopper, in warp groups that never wait for each other.
+
+    So they drift apart, and one normalizes or gates while another multiplies.
+    """
+    window = (batches, n, i0, pair_rows)
+    inputs, outputs = _buffers(x_tma, 3), _buffers(sides_tma, 6)
+    barriers = _barriers(3, 1)
+    weights = _keep_weights(packed_ptr + first_row * PADDED_DIM, 2 * SIDES, 128)
+    work = (x_tma, sides_tma, mask_ptr, window, weights, inputs, outputs, barriers)
+    gl.warp_specialize(
+        [
+            (_front_group, (work, gl.constexpr(0), TANH)),
+            (_front_group, (work, gl.constexpr(1), TANH)),
+            (_front_group, (work, gl.constexpr(2), TANH)),
+        ],
+        worker_num_warps=[4, 4],
+        worker_num_regs=[168, 168],
+    )
+
+
+@gluon.jit
+def _request_x_and_t(x_tma, t_tma, x, t, arrived, tile, window):
+    if tile >= 0:
+        batch, row, start = _tile_place(tile, window, 64)
+        mbarrier.expect(arrived, x_tma.block_type.nbytes + t_tma.block_type.nbytes)
+        _tma_load(t_tma, [0, batch, row, start], arrived, t)
+        _tma_load(x_tma, [batch, row, start, 0], arrived, x)
+
+
+@gluon.jit
+def _back_group(work, GROUP: tl.constexpr, ADD: tl.constexpr, TANH: tl.constexpr):
+    x_tma, t_tma, y_tma, window, weights, pairs, products, barriers = work
+    product, arrived = products.index(GROUP), barriers.index(GROUP)
+    # Backwards, since the last tiles that the front read may still be in L2.
+    last = _window_tiles(window, 64) - 1 - (gl.program_id(0) * 2 + GROUP)
+    stride = gl.num_programs(0) * 2
+    _request_x_and_t(x_tma, t_tma, pairs.index(2 * GROUP), product, arrived, last, window)
+    blocks, phase = _await_weights(weights), 0
+    for done in range(0, last + 1, stride):
+        # A tile's y takes the place of its x, while the next x arrives in the other buffer.
+        x, next_x = pairs.index(2 * GROUP + phase), pairs.index(2 * GROUP + 1 - phase)
+        mbarrier.wait(arrived, phase)
+        t, phase = _read_channels(product).to(gl.float32), phase ^ 1
+        _await_stores(0)
+        _request_x_and_t(x_tma, t_tma, next_x, product, arrived, last - done - stride, window)
+        z, hidden = _read_z(x), _to_out_input(t)
+        logit = _project(z, blocks.index(0))
+        y = _gated(_project(hidden, blocks.index(1)), logit, TANH)
+        if ADD:
+            y += x.reshape([64, 128]).load(_sums_layout(128))
+        x.reshape([64, 128]).store(y.to(x.dtype))
+        batch, row, start = _tile_place(last - done, window, 64)
+        _store_block(y_tma, [batch, row, start, 0], x)
+    tma.store_wait(0)
+
+
+@gluon.jit(do_not_specialize=["batches", "n", "i0", "pair_rows"])
+def gluon_back_kernel(
+    packed_ptr, x_tma, t_tma, y_tma, batches, n, i0, pair_rows,
+    ADD: tl.constexpr, TANH: tl.constexpr,
+):  # fmt: skip
+    """`back_kernel` on Hopper, in two warp groups that never wait for each other."""
+    window = (batches, n, i0, pair_rows)
+    pairs, products, barriers = _buffers(x_tma, 4), _buffers(t_tma, 2), _barriers(2, 1)
+    weights = _keep_weights(packed_ptr + GATE_AT, 2, 128)  # to_out follows out_gate
+    work = (x_tma, t_tma, y_tma, window, weights, pairs, products, barriers)
+    gl.warp_specialize(
+        [
+            (_back_group, (work, gl.constexpr(0), ADD, TANH)),
+            (_back_group, (work, gl.constexpr(1), ADD, TANH)),
+        ],
+        worker_num_warps=[4],
+        worker_num_regs=[248],
+    )
+
+
 def run(
     x: torch.Tensor,
     mask: torch.Tensor | None,
@@ -724,6 +982,8 @@ def _front(x, mask, packed, sides, window: _Window, which: str) -> None:
     """Write "b", "a" or "ba" into `sides`. A gate that is stored comes with a."""
     device = x.device
     tile = FRONT_TILES[_target(device)]
+    if tile.gluon and _suits_gluon(x, packed):
+        return _gluon_front(tile, x, mask, packed, sides, window, which)
     first_row = 0 if "b" in which else 256
     strides = None if x.is_contiguous() else x.stride()[:3]
     programs = _multiprocessors(device) * tile.programs
@@ -747,12 +1007,59 @@ def _multiply(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 def _back(x, packed, t, y, window: _Window, y_rows: int, add: bool) -> None:
     tile = BACK_TILES[_target(y.device)]
+    if tile.gluon and _suits_gluon(x, packed):
+        return _gluon_back(tile, x, packed, t, y, window, y_rows, add)
     slices = 128 // tile.block_dim
     programs = max(_multiprocessors(y.device) * tile.programs // slices, 1)
     grid = (min(programs, window.tiles(tile.block_pairs)), slices, 1)
     strides = None if x.is_contiguous() else x.stride()[:3]
     tensors, others = (x, packed, t, y), (strides, *window, y_rows, add)
     _launch(back_kernel, tile, grid, tensors, others, None if strides else (add,))
+
+
+def _suits_gluon(x: torch.Tensor, packed: torch.Tensor) -> bool:
+    return _RUNS_GLUON and x.is_contiguous() and math.gcd(16, x.data_ptr(), packed.data_ptr()) == 16
+
+
+def _pairs_tma(pairs: torch.Tensor, window: _Window, rows: int):
+    """Of a window that starts a view into a tensor with this many pair rows."""
+    batches, n, _, pair_rows = window
+    strides = (rows * n * 128, n * 128, 128, 1)
+    return _gluon_descriptor(pairs, (batches, pair_rows, n, 128), strides, 1, 1, 64, 128)
+
+
+def _channels_tma(matrices: torch.Tensor, window: _Window, channels: int):
+    """Of intermediates, in blocks of this many channels."""
+    (count, height, width), batches = matrices.shape, window.batches
+    shape = (count // batches, batches, height, width)
+    strides = (batches * height * width, height * width, width, 1)
+    return _gluon_descriptor(matrices, shape, strides, channels, 1, 1, 64)
+
+
+def _launch_gluon(kernel, tile, tiles: int, tensors: tuple, others: tuple, variant: tuple) -> None:
+    """A program has a multiprocessor to itself."""
+    grid = (min(tiles, _multiprocessors(tensors[0].device)), 1, 1)
+    _launch(kernel, _with_one_warp_group(tile), grid, tensors, others, variant)
+
+
+def _gluon_front(tile, x, mask, packed, sides, window: _Window, which: str):
+    first_row = 0 if "b" in which else 256
+    x_tma = _pairs_tma(_rows_in(x, window) if window.i0 else x, window, window.n)
+    tensors, variant = (packed,), (which == "ba",)
+    others = (x_tma, _channels_tma(sides, window, 64), *window, first_row, len(which))
+    tiles = window.tiles(64)
+    if mask is None:
+        others = (None, *others)
+    else:
+        tensors, variant = (*tensors, mask), (*variant, mask.dtype)
+    _launch_gluon(gluon_front_kernel, tile, tiles, tensors, others, variant)
+
+
+def _gluon_back(tile, x, packed, t, y, window: _Window, y_rows: int, add: bool) -> None:
+    t_tma, y_tma = _channels_tma(t, window, 128), _pairs_tma(y, window, y_rows)
+    x_tma = _pairs_tma(_rows_in(x, window) if window.i0 else x, window, window.n)
+    tensors, others = (packed,), (x_tma, t_tma, y_tma, *window, add)
+    _launch_gluon(gluon_back_kernel, tile, _ceil_div(window.tiles(64), 2), tensors, others, (add,))
 
 
 def _run(x, mask, weights, low_memory, add) -> torch.Tensor:
@@ -983,6 +1290,45 @@ def _operator(
     return getattr(torch.ops.kgen, name).default
 
 
+def _renamed(module: Any, name: str, formerly: str) -> Any:
+    return getattr(module, name, None) or getattr(module, formerly, None)
+
+
+# Gluon has renamed these since Triton 3.6.
+_copy_async = _renamed(async_copy, "async_load", formerly="async_copy_global_to_shared")
+_sync_warps = _renamed(gl, "barrier", formerly="thread_barrier")
+_tma_load = _renamed(tma, "async_load", formerly="async_copy_global_to_shared")
+_tma_store = _renamed(tma, "async_store", formerly="async_copy_shared_to_global")
+
+
+class _GluonDescriptor(GluonDescriptor):
+    def __post_init__(self) -> None:
+        """Skips Triton's checks, which take microseconds. The caller has made those that vary."""
+
+
+def _gluon_descriptor(
+    base: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], *block: int
+) -> Any:
+    return _GluonDescriptor(base, shape, strides, *_block_form(block, base.itemsize))
+
+
+@functools.cache
+def _block_form(block: tuple[int, ...], itemsize: int) -> tuple[list[int], Any]:
+    """Every block here has rows of a multiple of 128 bytes."""
+    return list(block), gl.NVMMASharedLayout(128, 8 * itemsize, len(block))
+
+
+@functools.cache
+def _with_one_warp_group(tile: Any) -> Any:
+    """A Gluon kernel is launched with its first warp group, and asks for the others itself."""
+    return tile._replace(num_warps=4)
+
+
+# Gluon is experimental and has no interpreter, so only the versions that kgen knows take it.
+_KNOWS_GLUON = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
+_RUNS_GLUON = _KNOWS_GLUON and not triton.knobs.runtime.interpret
+
+
 def _require_right_bfloat16() -> None:
     """Triton's interpreter does bfloat16 arithmetic on the raw bits, unless kgen has mended it."""
     if triton.knobs.runtime.interpret:
@@ -993,6 +1339,10 @@ def _require_right_bfloat16() -> None:
                 "Triton's own interpreter gets bfloat16 wrong. Unset TRITON_INTERPRET and use a "
                 "GPU, or first run `from kgen.runtime import interpreter; interpreter.mend()`"
             )
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""The figures in ../trimul.md that span several files or calls: the score, and `low_memory`.
+"""The figures of `low_memory` in ../trimul.md.
 
 Render trimul.toml first. Needs a GPU with 24 GiB.
 """
@@ -26,19 +26,6 @@ def idle_us(call, repeats=25):
     return statistics.median(timing.idle_call_us(call) for _ in range(repeats))
 
 
-def print_score():
-    """GPU MODE's seven benchmarks through its entry point, on its clock."""
-    times = []
-    for dim in (128, 384):
-        module, spec = load(f"trimul_d{dim}_h128_fp32")
-        for workload in spec.family.harness(spec.parameters).workloads():
-            arguments = workload.case.prepare(module, Tensors("cuda")).args
-            data = (*arguments, {"dim": dim, "hidden_dim": 128})
-            times.append(idle_us(partial(module.custom_kernel, data)))
-            print(f"dim {dim}, {workload.case.name}: {times[-1]:.0f} us")
-    print(f"geometric mean: {statistics.geometric_mean(times):.0f} us")
-
-
 def print_memory(name, n):
     module, spec = load(name)
     p = spec.parameters
@@ -57,7 +44,6 @@ def print_memory(name, n):
 
 
 if __name__ == "__main__":
-    print_score()
     print_memory("trimul_d128_h128_bf16_output", 1024)
     print_memory("trimul_d128_h128_bf16_output", 4096)
     print_memory("trimul_d384_h128_fp32", 1024)

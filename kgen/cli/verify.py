@@ -18,9 +18,11 @@ from kgen.verify.job import Options
 from kgen.verify.report import (
     AFTER_A_CRASH,
     NEEDS_A_GPU,
+    NEEDS_KNOWN_TRITON,
     NEEDS_MEMORY,
     NEEDS_RENDERING,
     NEEDS_THOROUGH,
+    ONLY_COMPILED,
     ONLY_REPEATS,
     THROUGH_CUBLAS,
     Check,
@@ -36,6 +38,10 @@ _ADVICE = {
     "Run `kgen verify --thorough` before a release.",
     NEEDS_A_GPU: "Checks that need a GPU. "
     "Run `kgen verify --thorough` on the one that you will serve on.",
+    ONLY_COMPILED: "Gluon kernels, which were only compiled: they have no interpreter. "
+    "Run `kgen verify --thorough` on a Hopper GPU.",
+    NEEDS_KNOWN_TRITON: "Gluon kernels, which a file takes only on a Triton that it knows. "
+    "Upgrade kgen and render again.",
     NEEDS_THOROUGH: "Checks of CUDA graphs, streams, torch.compile and huge tensors. "
     "Run `kgen verify --thorough` before a release.",
     NEEDS_MEMORY: "Checks that need more GPU memory. Free some, or verify on a larger GPU.",

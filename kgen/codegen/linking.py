@@ -24,6 +24,14 @@ _TORCH_NAMES = {
     "torch.autograd": ("forward_ad",),
     "torch.compiler": ("is_dynamo_compiling",),
 }
+_GLUON = "triton.experimental.gluon"
+_GLUON_NAMES = {
+    "triton.experimental": ("gluon",),
+    _GLUON: ("language as gl",),
+    f"{_GLUON}.language.nvidia": ("hopper",),
+    f"{_GLUON}.language.nvidia.hopper": ("async_copy", "mbarrier", "tma"),
+    f"{_GLUON}.nvidia.hopper": ("TensorDescriptor as GluonDescriptor",),
+}
 
 
 @dataclass(frozen=True)
@@ -93,12 +101,13 @@ def _with_imports(text: str, users: Sequence[Names]) -> str:
         "",
         *("import torch", "import triton", "import triton.language as tl"),
         *_imports_by_name(_TORCH_NAMES, used),
+        *_imports_by_name(_GLUON_NAMES if "gluon" in used else {}, used),
     ]
     return "\n".join([before, *lines, after])
 
 
 def _imports_by_name(offered: Mapping[str, tuple[str, ...]], used: Set[str]) -> list[str]:
-    wanted = {module: [name for name in offered[module] if name in used] for module in offered}
+    wanted = {module: [n for n in offered[module] if n.split()[-1] in used] for module in offered}
     return [f"from {module} import {', '.join(each)}" for module, each in wanted.items() if each]
 
 
@@ -122,7 +131,7 @@ def _definitions(path: Path) -> dict[str, _Definition]:
             piece,
             names.of_statements([node]),
             is_assignment=not isinstance(node, names.DEFINITIONS),
-            is_device_code=any(decorator.startswith("triton.") for decorator in decorators),
+            is_device_code=any(each.startswith(("triton.", "gluon.")) for each in decorators),
         )
         found |= {name: definition for name in definition.names.defined if name.startswith("_")}
     return found

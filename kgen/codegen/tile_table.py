@@ -19,6 +19,8 @@ class TileTable:
         self.fields = fields.fields_of(stage.tile_type)
         # This flag is a subclass in the file, so that files with and without it share a tile type.
         self.cublas_field = self.fields.pop("cublas", None)
+        # And this one is a keyword, since so few tiles set it.
+        self.gluon_field = self.fields.pop("gluon", None)
         self.bucketed = len(stage.buckets) > 1
         self.axes = stage.axes
         self.rows = {target: _merge_equal(row) for target, row in tables[stage.name].items()}

@@ -57,6 +57,8 @@ class Stage(ABC, Generic[TileT]):
             return f"num_warps is at most {target.max_warps}"
         if getattr(tile, "pdl", False) and not target.pdl:
             return "pdl needs sm_90 or later"
+        if getattr(tile, "gluon", False) and target.architecture != "sm_90":
+            return "gluon needs sm_90"
         if getattr(tile, "prefetch", False) and not target.is_nvidia:
             return "prefetch needs an NVIDIA GPU"
         if (most := getattr(tile, "maxnreg", 0)) and (most < 32 or not target.is_nvidia):
@@ -165,6 +167,11 @@ def num_warps_field() -> Any:
 
 def pdl_field() -> Any:
     return fields.flag("Start while the kernel before is still ending (sm_90 and later).")
+
+
+def gluon_field() -> Any:
+    """The tile's other fields are those of the plain kernel, which takes the remaining calls."""
+    return fields.flag("Take the Gluon kernel where the arguments suit it (sm_90).", quiet=True)
 
 
 def maxnreg_field() -> Any:

@@ -79,6 +79,8 @@ class Harness(ABC):
     # Three small sizes, in different buckets if there are several, for the checks that all
     # families share: CUDA graphs, torch.compile, streams.
     sample_sizes: Sequence[Size] = (1, 17, 64)
+    # One at which a Gluon kernel's programs take several tiles each, if no sample is that large.
+    racing_size: Size | None = None
     # How many calls must agree to the bit.
     repeats: int = 100
 

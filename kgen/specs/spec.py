@@ -50,12 +50,15 @@ class Spec:
         """Pins are meant for the GPUs that the user named, so the portable tiles ignore them."""
         if target not in self.targets:
             return {}
-        return {
+        names = fields.fields_of(stage.tile_type)
+        pins = {
             name: self.pins[key]
-            for name in fields.fields_of(stage.tile_type)
+            for name in names
             for key in (name, f"{stage.name}.{name}")
             if key in self.pins
         }
+        # A Gluon kernel would ignore the other fields.
+        return {"gluon": False} | pins if pins and "gluon" in names else pins
 
 
 def parse(

@@ -16,11 +16,12 @@ from kgen.kit.harness import Case, Promise, Reach
 from kgen.kit.tensors import Tensors
 from kgen.runtime import cublas, interpreter, loader
 from kgen.specs import header
-from kgen.verify import blame, cases, compiler, coverage, launching, reach, repeats
+from kgen.verify import blame, cases, compiler, coverage, gluon, launching, reach, repeats
 from kgen.verify.contract import Contract
 from kgen.verify.job import Job, Reached, Started
 from kgen.verify.report import (
     NEEDS_A_GPU,
+    NEEDS_KNOWN_TRITON,
     NEEDS_MEMORY,
     NEEDS_RENDERING,
     NEEDS_THOROUGH,
@@ -56,6 +57,8 @@ def run_checks(job: Job) -> Iterator[Started | Reached | Check]:
         yield job.outcome("import", "failed", blame.described(job.kernel, error))
         return
 
+    if not checks.knows_gluon and job.primary and job.options.only is None:
+        yield job.outcome("the Gluon kernels", "not run", NEEDS_KNOWN_TRITON)
     for step in steps:
         if not job.options.selects(step.name):
             continue
@@ -101,6 +104,7 @@ class _Checks:
         with blame.on_the_harness(job.kernel, "the harness"):
             self._harness = spec.family.harness(spec.parameters)
             self._cases = list(self._harness.cases(self._limits))
+        self.knows_gluon: bool = getattr(self._module, "_KNOWS_GLUON", True)
         self.launched: set[str] = set()
         self.file_format = header.format_of(files.read_text(job.kernel.path))
         self._cublas_answers: list[bool] = []
@@ -158,6 +162,22 @@ class _Executed(_Checks):
         for promise in Contract(self._harness, self._limits, self._expect).promises():
             keep = partial(self._keep, replace(promise, everywhere=False))
             yield _Step(promise.name, keep, promise.reach, promise.since)
+        if self._job.method == "gpu" and self.knows_gluon:
+            yield from self._gluon_steps()
+
+    def _gluon_steps(self) -> Iterator[_Step]:
+        for size in gluon.sizes(self._module, self._job.kernel.spec, self._job.tiles):
+            for case in gluon.again(self._cases if self._limits else (), size):
+                yield _Step(case.name, partial(self._compare, case))
+            name = f"{gluon.LAUNCHES:,} calls beside a busy stream"
+            yield _Step(name, partial(self._race, size), Reach.THOROUGH)
+
+    def _race(self, size: int) -> None:
+        module, harness = loader.load_file(self._job.kernel.path), self._harness
+        case = harness.sample(harness.racing_size or harness.sample_sizes[-1])
+        with loader.steered(module, self._job.tiles, size):
+            call = case.prepare(module, Tensors("cuda", self._job.options.seed))
+            gluon.check_beside_a_busy_stream(call)
 
     @property
     def _device(self) -> str:

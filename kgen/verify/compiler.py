@@ -78,7 +78,8 @@ def fault(kernel: Any, gpu: Target, early_pointers: Collection[str] = ()) -> str
         return f"needs {metadata.tmem_size} columns of tensor memory, of {_TENSOR_MEMORY_COLUMNS}"
     # A race that the interpreter cannot show, and a GPU only rarely does.
     is_dependent = getattr(metadata, "launch_pdl", False)
-    return waiting.fault(kernel.asm["ttir"], early_pointers) if is_dependent else None
+    code = kernel.asm["ttir" if "ttir" in kernel.asm else "ttgir"]  # Gluon starts with the second
+    return waiting.fault(code, early_pointers) if is_dependent else None
 
 
 @lru_cache(maxsize=64)  # many cases launch the same kernel

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from kgen.verify import slicing
 from kgen.verify.job import Options
-from kgen.verify.source import is_device_function
+from kgen.verify.source import is_device_function, is_gluon_function
 from kgen.verify.verifier import Verifier
 from kgen.workspace.project import Kernel
 
@@ -91,7 +91,8 @@ Change = tuple[ast.expr | ast.stmt, str]  # a node, and the text to put in its p
 
 def _in_device_code(tree: ast.Module) -> Iterator[Change]:
     functions = [n for n in tree.body if isinstance(n, ast.FunctionDef) and is_device_function(n)]
-    for root in slicing.stored_expressions(functions):
+    # Only a GPU runs Gluon, and there a slip in a barrier would hang it.
+    for root in slicing.stored_expressions([n for n in functions if not is_gluon_function(n)]):
         for node in slicing.without_hints(root):
             yield from _slips(node)
 

@@ -15,6 +15,8 @@ THROUGH_CUBLAS = "through torch's own product, and again through the Triton tile
 ONLY_REPEATS = "repeats code that other checks ran"
 NEEDS_MEMORY = "needs more GPU memory"
 NEEDS_RENDERING = "needs a file that this kgen rendered"
+ONLY_COMPILED = "was only compiled, since Gluon has no interpreter"
+NEEDS_KNOWN_TRITON = "needs a Triton whose Gluon the file knows"
 AFTER_A_CRASH = "an earlier one ended the process"
 
 

@@ -33,16 +33,30 @@ class Source:
         called = {n.id for each in functions for n in ast.walk(each) if isinstance(n, ast.Name)}
         return {getattr(function, "name", "") for function in functions} - called
 
+    @property
+    def gluon_kernels(self) -> set[str]:
+        names = (getattr(node, "name", "") for node in self._tree.body if is_gluon_function(node))
+        return self.kernels.intersection(names)
+
     def statements(self, with_kernels: bool) -> set[int]:
-        """The first line of each statement within a function."""
-        nodes = [node for node in self._tree.body if with_kernels or not is_device_function(node)]
+        """The first line of each statement within a function. Nothing traces those in Gluon."""
+        is_left_out = is_gluon_function if with_kernels else is_device_function
+        nodes = [node for node in self._tree.body if not is_left_out(node)]
         blocks = (block for node in nodes for block in function_blocks(node))
         return {each.lineno for block in blocks for each in block if not is_docstring(each)}
 
 
 def is_device_function(node: ast.AST) -> bool:
+    return _is_decorated(node, "triton.jit") or is_gluon_function(node)
+
+
+def is_gluon_function(node: ast.AST) -> bool:
+    return _is_decorated(node, "gluon.jit")
+
+
+def _is_decorated(node: ast.AST, name: str) -> bool:
     decorators = node.decorator_list if isinstance(node, ast.FunctionDef) else []
-    return any(ast.unparse(decorator).startswith("triton.jit") for decorator in decorators)
+    return any(ast.unparse(decorator).startswith(name) for decorator in decorators)
 
 
 def is_docstring(statement: ast.stmt) -> bool:

@@ -13,7 +13,15 @@ from kgen.runtime.gpu import Gpu
 from kgen.runtime.worker import DEFAULT_TIMEOUT, Kind, Worker, WorkerDiedError
 from kgen.verify import pool
 from kgen.verify.job import Job, Options, Reached, Started, perform
-from kgen.verify.report import AFTER_A_CRASH, NEEDS_A_GPU, Check, Method, Report
+from kgen.verify.report import (
+    AFTER_A_CRASH,
+    NEEDS_A_GPU,
+    NEEDS_KNOWN_TRITON,
+    ONLY_COMPILED,
+    Check,
+    Method,
+    Report,
+)
 from kgen.verify.source import Source
 from kgen.workspace.project import Kernel
 
@@ -122,6 +130,11 @@ def _account_for_the_rest(
         detail = f"kgen knows no GPU for the tiles of {', '.join(sorted(strays))}"
         report.checks.append(first.outcome("every tile runs", "failed", detail))
     idle = source.kernels.difference(*(each.kernels for each in reached))
+    if any(check.detail == NEEDS_KNOWN_TRITON for check in report.checks):
+        idle -= source.gluon_kernels
+    elif not any(job.method == "gpu" and job.tiles.architecture == "sm_90" for job in jobs):
+        for name in sorted(source.gluon_kernels - idle):
+            report.checks.append(Check("gpu", "h100", name, "not run", ONLY_COMPILED))
     if idle and (kernel.spec.signatures or idle == source.kernels):
         detail = f"nothing launches {', '.join(sorted(idle))}"
         report.checks.append(first.outcome("every kernel is launched", "failed", detail))

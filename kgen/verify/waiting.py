@@ -3,7 +3,9 @@
 import re
 from collections.abc import Collection
 
-_ACCESS = re.compile(r"\btt\.(load|store|atomic_\w+|descriptor_\w+|call)\b ?(%[\w.]+)?")
+_ACCESS = re.compile(
+    r"\btt(?:n?g)?\.(load|store|atomic_\w+|descriptor_\w+|async_\w*copy\w+|call)\b ?(%[\w.]+)?"
+)
 # Inline assembly, or in later Tritons an operation of its own.
 _WAIT = re.compile(r"griddepcontrol\.wait|\btt\.grid_dependency_wait\b")
 _VALUE = re.compile(r"%[\w.]+")

@@ -3,36 +3,46 @@
 import triton
 import triton.language as tl
 
+from .unpacking import _as_mantissa
+
 
 @triton.jit
 def _fp4_pairs(words, FIELD: tl.constexpr):
     """One nibble of both halves of each word, as the bits of two bfloat16: its value over 2^126.
 
-    One product makes two copies of a nibble, of which the mask keeps the sign and the magnitude.
+    One product makes two copies of a nibble, of which 0x81C0 masks the sign and the magnitude.
     """
     SHIFT: tl.constexpr = FIELD % 2 * 4
     nibbles = (words.to(tl.uint32, bitcast=True) >> FIELD // 2 * 8) & (0x000F000F << SHIFT)
-    return nibbles * (0x1040 >> SHIFT) & 0x81C081C0
+    return nibbles * (0x1040 >> SHIFT)
 
 
 @triton.jit
 def _fp4_field(words, FIELD: tl.constexpr):
     pairs = _fp4_pairs(words, FIELD)
-    return tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
+    halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
+    return _as_mantissa(halves, 0x81C0 - 2**16, tl.bfloat16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def _fp4_values(words):
+    """The weights of `[rows, words]` in bfloat16, before their scales and over 2^126."""
+    ROWS: tl.constexpr = words.shape[0]
+    even = tl.join(_fp4_field(words, 0), _fp4_field(words, 2))
+    odd = tl.join(_fp4_field(words, 1), _fp4_field(words, 3))
+    # As a dot's left operand, none of this moves a value out of its register.
+    block = tl.join(even, odd).reshape(ROWS, words.shape[1] // 4, 8, 4).permute(0, 1, 3, 2)
+    return block.reshape(ROWS, words.shape[1] * 8)
 
 
 @triton.jit
 def _fp4_block(words, scales, DTYPE: tl.constexpr):
     """The weights of `[rows, words]`, given the `[rows, groups]` of their scales."""
-    ROWS: tl.constexpr = words.shape[0]
-    COLUMNS: tl.constexpr = words.shape[1] * 8
     GROUPS: tl.constexpr = scales.shape[1]
-    even = tl.join(_fp4_field(words, 0), _fp4_field(words, 2))
-    odd = tl.join(_fp4_field(words, 1), _fp4_field(words, 3))
-    # As a dot's left operand, none of this moves a value out of its register.
-    block = tl.join(even, odd).reshape(ROWS, COLUMNS // 32, 8, 4).permute(0, 1, 3, 2)
-    block = block.reshape(ROWS, GROUPS, COLUMNS // GROUPS) * tl.full((), 2.0**126, tl.bfloat16)
-    return (block * scales.to(tl.bfloat16)[:, :, None]).to(DTYPE).reshape(ROWS, COLUMNS)
+    block = _fp4_values(words)
+    groups = block.reshape(block.shape[0], GROUPS, block.shape[1] // GROUPS)
+    groups *= tl.cast(2.0**126, tl.bfloat16)
+    return (groups * scales.to(tl.bfloat16)[:, :, None]).to(DTYPE).reshape(block.shape)
 
 
 @triton.jit
@@ -43,7 +53,7 @@ def _fp4_sums(words, slices, FIRST: tl.constexpr, END: tl.constexpr):
     """
     sums = tl.zeros(words.shape, tl.float32)
     for index in tl.static_range(FIRST, END):
-        pairs, columns = _fp4_pairs(words, index), slices[index] * 2.0**63
+        pairs, columns = _fp4_pairs(words, index) & 0x81C081C0, slices[index] * 2.0**63
         inputs = tl.split(columns.reshape(columns.shape[0], columns.shape[1], 4, 2))
         sums = tl.fma((pairs << 16).to(tl.float32, bitcast=True), inputs[0], sums)
         sums = tl.fma((pairs & 0xFFFF0000).to(tl.float32, bitcast=True), inputs[1], sums)

@@ -27,9 +27,9 @@ def _centered(bits, zeros, SHIFT: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.co
     """
     BASE: tl.constexpr = 1024 >> SHIFT if DTYPE.is_fp16() else 0
     EXPONENT: tl.constexpr = 0 if DTYPE.is_fp16() else DTYPE.exponent_bias
-    factor = tl.full((), 2.0 ** (EXPONENT - SHIFT), DTYPE)
+    factor = tl.cast(2.0 ** (EXPONENT - SHIFT), DTYPE)
     if zeros is None:
-        offset = tl.full((), -(2 ** (BITS - 1)) * _unit(DTYPE) - BASE, DTYPE)
+        offset = tl.cast(-(2 ** (BITS - 1)) * _unit(DTYPE) - BASE, DTYPE)
     else:
         offset = zeros.to(DTYPE) * -_unit(DTYPE) - BASE
         for _ in tl.static_range(2, len(bits.shape)):
@@ -43,7 +43,7 @@ def _as_mantissa(halves, MASK: tl.constexpr, DTYPE: tl.constexpr):
     EXPONENT: tl.constexpr = 0x6400 if DTYPE.is_fp16() else 0
     if tl.target_info.cuda_capability_geq(8):
         AND_OR: tl.constexpr = "lop3.b32 $0, $1, $2, $3, 0xEA;"
-        operands = [halves, tl.full((), MASK, tl.int16), tl.full((), EXPONENT, tl.int16)]
+        operands = [halves, tl.cast(MASK, tl.int16), tl.cast(EXPONENT, tl.int16)]
         return tl.inline_asm_elementwise(AND_OR, "=r,r,r,r", operands, DTYPE.value, True, 2)
     else:
         return halves & MASK | EXPONENT
@@ -59,12 +59,10 @@ def _field(words, zeros, FIELD: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.cons
 
 
 @triton.jit
-def _integer_block(words, scales, zeros, BITS: tl.constexpr, DTYPE: tl.constexpr):
-    """The weights of `[rows, words]`, given the `[rows, groups]` of scales that they span."""
+def _integer_values(words, zeros, BITS: tl.constexpr, DTYPE: tl.constexpr):
+    """The weights of `[rows, groups, words]`, before their scales and times `_unit(DTYPE)`."""
     ROWS: tl.constexpr = words.shape[0]
-    VECTORS: tl.constexpr = words.shape[1] // 4
-    GROUPS: tl.constexpr = scales.shape[1]
-    words = words.reshape(ROWS, GROUPS, 4 * VECTORS // GROUPS)
+    VECTORS: tl.constexpr = words.shape[1] * words.shape[2] // 4
     block = _field(words, zeros, 0, BITS, DTYPE)
     if BITS == 4:
         block = tl.join(block, _field(words, zeros, 2, BITS, DTYPE))
@@ -73,9 +71,18 @@ def _integer_block(words, scales, zeros, BITS: tl.constexpr, DTYPE: tl.constexpr
         odd = _field(words, zeros, 1, BITS, DTYPE)
     # As a dot's left operand, none of this moves a value out of its register.
     block = tl.join(block, odd).reshape(ROWS, VECTORS, 8, 16 // BITS).permute(0, 1, 3, 2)
-    block = block.reshape(ROWS, GROUPS, VECTORS * 128 // BITS // GROUPS)
-    block *= (scales.to(DTYPE) * (1 / _unit(DTYPE)))[:, :, None]
     return block.reshape(ROWS, VECTORS * 128 // BITS)
+
+
+@triton.jit
+def _integer_block(words, scales, zeros, BITS: tl.constexpr, DTYPE: tl.constexpr):
+    """The weights of `[rows, words]`, given the `[rows, groups]` of scales that they span."""
+    ROWS: tl.constexpr = words.shape[0]
+    GROUPS: tl.constexpr = scales.shape[1]
+    words = words.reshape(ROWS, GROUPS, words.shape[1] // GROUPS)
+    block = _integer_values(words, zeros, BITS, DTYPE)
+    groups = block.reshape(ROWS, GROUPS, block.shape[1] // GROUPS)
+    return (groups * (scales.to(DTYPE) * (1 / _unit(DTYPE)))[:, :, None]).reshape(block.shape)
 
 
 @triton.jit

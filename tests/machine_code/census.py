@@ -35,7 +35,7 @@ INSTRUCTIONS = {
 SIZES = {
     "gemm": (1, 64, 2048),
     "quantized_gemm": (1, 16, 1024),
-    "moe": (1, 16, 4096),
+    "moe": (1, 16, 4096, 16_384),
     "linear_cross_entropy": (512,),
     "gated_delta_net": (1, (1, 8192), (16, 512)),
     "trimul": (384,),

@@ -6,6 +6,8 @@ import pytest
 from support import assert_keeps_its_contract, assert_passes_ruff
 
 from kgen.kit.errors import KgenError
+from kgen.kit.targets import find
+from kgen.verify.job import Job, Options, perform
 
 # Between them they take both designs through both directions, gates and kinds of padding.
 VARIANTS = {
@@ -40,6 +42,15 @@ def test_passes_the_verifiers_cases(entry, write_kernel, device):
 def test_the_streamed_design_fits_every_gpu(write_kernel, assert_verifies):
     """The files in generated/ show this for the resident one."""
     assert_verifies(write_kernel("trimul", dim=384), only="normal")
+
+
+@pytest.mark.parametrize(("dim", "gate"), list(product((128, 192, 256), ("hidden", "output"))))
+def test_a_gate_of_another_dtype_gets_code_of_its_own(dim, gate, write_kernel, compiler_worker):
+    """The `output` gate waits in y, but a launch for b alone passes b in y's place."""
+    kernel = write_kernel("trimul", dim=dim, gate=gate, dtype="fp32", compute_dtype="fp16")
+    options = Options(only="a direct launch runs the right code")
+    job = Job(kernel, "compiled", find("h100"), options, "sm_90")
+    assert list(compiler_worker.stream(perform, job))[-1].status == "passed"
 
 
 def test_every_combination_of_switches_passes_ruff(write_kernel, tmp_path):

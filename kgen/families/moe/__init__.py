@@ -53,7 +53,8 @@ class Moe(Family[MoeParameters]):
     def template_variables(
         self, parameters: MoeParameters, tiles: Mapping[str, Sequence[Any]]
     ) -> Mapping[str, Any]:
-        return variables(parameters)
+        gluon = any(tile.gluon for name in PROJECTIONS for tile in tiles[name])
+        return variables(parameters) | {"gluon": gluon}
 
 
 FAMILIES = (Moe(),)

@@ -7,7 +7,7 @@ from itertools import product
 from kgen.families.moe.parameters import MoeParameters
 from kgen.kit import fields
 from kgen.kit.buckets import Bucket
-from kgen.kit.family import Stage, next_power_of_two, num_warps_field, pdl_field
+from kgen.kit.family import Stage, gluon_field, next_power_of_two, num_warps_field, pdl_field
 from kgen.kit.targets import Target
 
 LONGEST_STEP = 256
@@ -32,6 +32,7 @@ class GroupedTile:
     num_warps: int = num_warps_field()
     num_stages: int = fields.integer("Steps that are loaded at once.", 1, 8)
     pdl: bool = pdl_field()
+    gluon: bool = gluon_field()
 
 
 class _Projection:
@@ -88,7 +89,12 @@ class GemvStage(_Projection, Stage[GemvTile]):
 
 class GroupedStage(_Projection, Stage[GroupedTile]):
     tile_type = GroupedTile
-    templates = ("moe/grouped.py.jinja", "moe/blocks.py.jinja")
+    templates = (
+        "moe/grouped.py.jinja",
+        "moe/blocks.py.jinja",
+        "moe/gluon.py.jinja",
+        "quantized/gluon.py.jinja",
+    )
 
     def __init__(self, parameters: MoeParameters, projection: str) -> None:
         super().__init__(parameters, projection)
@@ -98,8 +104,14 @@ class GroupedStage(_Projection, Stage[GroupedTile]):
             Bucket(tokens(8), (max(tokens(1), parameters.gemv_tokens + 1), tokens(8))): 16,
             Bucket(tokens(20), (tokens(16),)): 32,
             Bucket(tokens(48), (tokens(40),)): 64,
-            Bucket(None, (tokens(256),)): 128,
         }
+        if parameters.scheme and parameters.scheme.in_words:
+            # Their plain kernels keep up with the Gluon one until an expert has several tiles.
+            last = Bucket(None, (tokens(1024),))
+            self._heights[Bucket(tokens(384), (tokens(256),), cut_from=last)] = 128
+        else:
+            last = Bucket(None, (tokens(256),))
+        self._heights[last] = 128
         self.buckets = tuple(self._heights)
 
     def heuristic(self, target: Target, bucket: Bucket) -> GroupedTile:
@@ -117,7 +129,8 @@ class GroupedStage(_Projection, Stage[GroupedTile]):
             tile = self._tile(target, block_m, 128, 64, 4, 3)
         while self.why_invalid(tile, target) and tile.block_k > 32:
             tile = replace(tile, block_k=tile.block_k // 2)
-        return tile
+        with_gluon = replace(tile, gluon=True)
+        return tile if bucket.limit or self.why_invalid(with_gluon, target) else with_gluon
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[GroupedTile]:
         block_m = self._heights[bucket]
@@ -131,6 +144,9 @@ class GroupedStage(_Projection, Stage[GroupedTile]):
 
     def why_invalid(self, tile: GroupedTile, target: Target) -> str | None:
         p, rows = self._parameters, self._rows * tile.block_n
+        is_aligned = p.hidden_size % 16 == p.intermediate_size % 16 == 0
+        if tile.gluon and not (p.scheme and is_aligned and not p.act_order):
+            return "gluon needs quantized weights without act_order, and sizes that 16 divides"
         if tile.block_k < p.vector:
             return f"block_k is at least {p.vector} for {p.weights}"
         column = max(tile.block_m, tile.tail_m) * p.dtype.itemsize

@@ -55,6 +55,7 @@ def variables(p: MoeParameters) -> dict[str, Any]:
         "groups": _groups(p) if has_groups else {},
         # Where the projections' groups differ, the loaders take theirs as an argument.
         "group_parameter": ", GROUP: tl.constexpr" * groups_differ,
+        "gluon_group": _gluon_group(p, has_groups),
         "group_passed": ", GROUP" * groups_differ,
         "group_of": {name: f", {name.upper()}_GROUP" * groups_differ for name in PROJECTIONS},
         "group_arguments": ", group, K" * has_groups + ", GROUP" * groups_differ,
@@ -76,6 +77,13 @@ def _groups(p: MoeParameters) -> dict[str, int]:
         "GATE_UP_GROUP": p.group_size or max(next_power_of_two(p.hidden_size), 32),
         "DOWN_GROUP": p.down_group_size or max(next_power_of_two(p.intermediate_size), 32),
     }
+
+
+def _gluon_group(p: MoeParameters, has_groups: bool) -> str:
+    """The columns that share a scale in either projection. Without groups, that is all of them."""
+    if not has_groups:
+        return str(next_power_of_two(max(p.hidden_size, p.intermediate_size, 128)))
+    return "GROUP" if p.group_size == p.down_group_size else "GATE_UP_GROUP if GATE else DOWN_GROUP"
 
 
 def _form(p: MoeParameters, name: str) -> str:

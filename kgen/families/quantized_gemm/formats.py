@@ -44,6 +44,7 @@ def variables(scheme: Scheme | None) -> dict[str, Any]:
         "is_fp4": scheme.is_fp4,
         "in_words": scheme.in_words,
         "bits": scheme.bits,
+        "takes_turns": not scheme.is_integer,  # those unpack so quickly that turns only cost
         "factors": ["scales", *["zeros"] * scheme.zero_points],
         "zeros": "zeros" if scheme.zero_points else "None",
         "scale_values": "_e8m0_values" if scheme.weights == "mxfp4" else "_fp8_values",

@@ -73,7 +73,7 @@ class _InBlocks(Recipe):
 class QuantizedHarness(ProductHarness):
     bench_sizes = (1, 16, 64, 256, 1024, 8192)
     sample_sizes = (1, 20, 600)
-    normal_size = 1
+    normal_size, racing_size = 1, 1300
     parameters: QuantizedParameters
 
     def reference(self) -> Implementation:

@@ -9,12 +9,13 @@ from typing import Any
 from kgen.families.quantized_gemm.parameters import QuantizedParameters
 from kgen.kit import fields
 from kgen.kit.buckets import Bucket
-from kgen.kit.family import Stage, next_power_of_two, num_warps_field, pdl_field
+from kgen.kit.family import Stage, gluon_field, next_power_of_two, num_warps_field, pdl_field
 from kgen.kit.targets import Target
 from kgen.patcher.quantized.scheme import FP8_STEP
 
 _FP8_ARCHITECTURES = ("sm_89", "sm_90", "sm_100", "sm_103", "sm_120", "sm_121")
 _MOST_SUMS_PER_THREAD = 128
+_FEWEST_GLUON_ROWS = 512
 # On Hopper, the step and the stages by bits and rows. Two programs fit on a multiprocessor.
 _SMALL_BATCHES = {(4, 16): (512, 3), (4, 32): (256, 4), (8, 16): (256, 4), (8, 32): (256, 3)}
 
@@ -31,6 +32,13 @@ class Tile:
     tma: bool = fields.flag("Load with TMA (sm_90 and later).")
     pdl: bool = pdl_field()
     early_launch: bool = fields.flag("Let the next kernel start at once, not as this one ends.")
+    gluon: bool = gluon_field()
+
+
+def gluon_sides(parameters: QuantizedParameters) -> tuple[int, int]:
+    """The rows and the columns of the output in a tile of the Gluon kernel."""
+    rows, rows_of_b = (128, 256) if parameters.suits_fp8_cores else (256, 128)
+    return rows, rows_of_b // parameters.products
 
 
 class TileStage(Stage[Tile]):
@@ -42,6 +50,9 @@ class TileStage(Stage[Tile]):
             "quantized_gemm/loop.py.jinja",
             "quantized/unpacking.py",
             "quantized/fp4.py",
+            "quantized/gluon.py.jinja",
+            "quantized_gemm/gluon_fp8.py.jinja",
+            "quantized_gemm/gluon_unpacking.py.jinja",
         ),
         *("gemm/scheduler.py.jinja", "gemm/epilogues.py.jinja", "gemm/kernels.py.jinja"),
     )
@@ -55,6 +66,14 @@ class TileStage(Stage[Tile]):
         self._parameters = parameters
 
     def heuristic(self, target: Target, bucket: Bucket) -> Tile:
+        """The Gluon kernel never splits K, so it needs enough tiles."""
+        tile, (height, width) = self._plain(target, bucket), gluon_sides(self._parameters)
+        tiles = min(bucket.sizes) // height * math.ceil(self._parameters.columns / width)
+        with_gluon = replace(tile, gluon=True)
+        pays = min(bucket.sizes) >= _FEWEST_GLUON_ROWS and tiles > target.multiprocessors // 2
+        return with_gluon if pays and not self.why_invalid(with_gluon, target) else tile
+
+    def _plain(self, target: Target, bucket: Bucket) -> Tile:
         p, rows = self._parameters, max(bucket.sizes)
         if target.architecture != "sm_90":
             height, is_narrow = 16 if rows <= 16 else 64, rows <= 128 or p.fp8_input
@@ -71,6 +90,8 @@ class TileStage(Stage[Tile]):
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[Tile]:
         p, rows = self._parameters, max(bucket.sizes)
+        if rows >= _FEWEST_GLUON_ROWS // 2:
+            yield replace(self._plain(target, bucket), gluon=True)
         heights = [rows] if rows <= 64 else [h for h in (64, 128, 256) if min(rows, 256) <= 2 * h]
         steps = (256, 512) if rows <= 32 else (128, 256) if rows <= 128 else (64, 128)
         for height, width, step, stages in product(heights, (64, 128, 256), steps, (3, 6)):
@@ -78,6 +99,8 @@ class TileStage(Stage[Tile]):
                 yield self._tile(target, rows, height, width, step, stages)
 
     def pinned(self, tile: Tile, pins: Mapping[str, Any], target: Target) -> Tile:
+        if pins.get("gluon") and self._parameters.suits_fp8_cores:
+            tile = replace(tile, fp8=True, block_k=FP8_STEP)
         return self._fitted(replace(tile, **pins), target, pins)
 
     def why_invalid(self, tile: Tile, target: Target) -> str | None:
@@ -90,6 +113,12 @@ class TileStage(Stage[Tile]):
             return f"fp8_output needs block_n = {FP8_STEP} and split_k = 1"
         if tile.tma and not (target.tma and p.aligned):
             return "tma needs sm_90 or later, and k to be a multiple of 16"
+        if tile.gluon and (not p.aligned or tile.fp8 != p.suits_fp8_cores):
+            return "gluon needs k to be a multiple of 16, and fp8 wherever that can be"
+        if tile.gluon and tile.fp8 and p.group_size and p.scale_rows < FP8_STEP:
+            return f"gluon with fp8 needs group_size = 0, or scale_rows of at least {FP8_STEP}"
+        if tile.gluon and p.fp8_output and not tile.fp8:
+            return "gluon with fp8_output needs fp8"
         if (needed := self._shared_memory(tile, target)) > target.shared_memory:
             return f"it needs {needed:,} B of shared memory, of {target.shared_memory:,}"
         threads = min(tile.num_warps * target.warp_size, 256)  # more have fewer registers each

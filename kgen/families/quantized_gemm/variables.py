@@ -6,7 +6,7 @@ from typing import Any
 from kgen.families.gemm.variables import common
 from kgen.families.quantized_gemm import formats
 from kgen.families.quantized_gemm.parameters import QuantizedParameters
-from kgen.families.quantized_gemm.tiles import Tile
+from kgen.families.quantized_gemm.tiles import Tile, gluon_sides
 from kgen.kit.formatting import tuple_of
 
 
@@ -24,11 +24,29 @@ def variables(p: QuantizedParameters, tiles: Sequence[Tile]) -> dict[str, Any]:
         "fp8": p.fp8_input or any(tile.fp8 for tile in tiles),
         "rounds": not p.fp8_input and any(tile.fp8 for tile in tiles),
         "fp8_output": p.fp8_output,
+        "gluon": any(tile.gluon for tile in tiles),
         "persistent": False,
         "extra_n": False,
     }
     found = common(p, uses)
-    return found | _weights(p) | _arguments(p, found)
+    found |= _weights(p) | _arguments(p, found)
+    return found | _gluon(p, found)
+
+
+def _gluon(p: QuantizedParameters, found: dict[str, Any]) -> dict[str, Any]:
+    """With FP8 on both sides, the weights come through descriptors. Otherwise only A does."""
+    groups, is_fp8 = weight_pointers(p), p.suits_fp8_cores
+    descriptors = ["a_tma", *(f"b{index}_tma" for index in range(p.most_parts * is_fp8))]
+    weights = [pointer for group in groups.values() for pointer in group]
+    pointers = ["a_scales_ptr", *groups["scales"]] if is_fp8 else weights
+    strides = [f"{name}_strides" for name in found["outputs"]]
+    return {
+        "gluon_fp8": is_fp8,
+        "gluon_sides": gluon_sides(p),
+        "gluon_descriptors": descriptors,
+        "gluon_parameters": [*pointers, *found["finishing"], *strides, *descriptors, "rows"],
+        "is_gated": p.gated,
+    }
 
 
 def _weights(p: QuantizedParameters) -> dict[str, Any]:

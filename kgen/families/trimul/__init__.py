@@ -56,7 +56,7 @@ class TriMul(Family[TriMulParameters]):
     def template_variables(
         self, parameters: TriMulParameters, tiles: Mapping[str, Sequence[Any]]
     ) -> Mapping[str, Any]:
-        return variables(parameters, [tile for stage in tiles.values() for tile in stage])
+        return variables(parameters, tiles)
 
 
 FAMILIES = (TriMul(),)

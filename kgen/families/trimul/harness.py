@@ -24,6 +24,8 @@ _COMPETITION = {
 
 
 class TriMulHarness(TriangleHarness):
+    racing_size = 300
+
     def __init__(self, parameters: TriMulParameters) -> None:
         super().__init__(parameters, signatures(parameters))
 

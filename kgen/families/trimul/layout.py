@@ -30,6 +30,12 @@ class Layout:
         return max(p.dim, p.hidden_dim) <= WIDEST_RESIDENT and p.compute_dtype != DType.FLOAT32
 
     @property
+    def suits_gluon(self) -> bool:
+        """Those kernels have no padding, and a wider z would not fit into their registers."""
+        p = self.parameters
+        return p.dim in (128, 256, 384) and p.hidden_dim == 128 and p.compute_dtype.itemsize == 2
+
+    @property
     def scaled(self) -> bool:
         """Whether a and b are scaled to keep their product within compute_dtype's range."""
         return self.parameters.compute_dtype == DType.FLOAT16

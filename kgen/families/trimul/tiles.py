@@ -1,5 +1,6 @@
 """The tiles of TriMul's stages. A tile is some pairs of one pair row, so one serves every N."""
 
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
@@ -9,7 +10,7 @@ from kgen.families.trimul.layout import WIDEST_BLOCK, Layout
 from kgen.kit import fields
 from kgen.kit.buckets import Bucket
 from kgen.kit.dtypes import DType
-from kgen.kit.family import Stage, next_power_of_two, num_warps_field
+from kgen.kit.family import Stage, gluon_field, next_power_of_two, num_warps_field
 from kgen.kit.pairs.tiles import (
     block_pairs_field,
     has_tanh,
@@ -28,6 +29,7 @@ _COMMON = (
     "pairs/rows.py.jinja",
     "pairs/gating.py.jinja",
     "trimul/common.py.jinja",
+    "trimul/gluon_common.py.jinja",
 )
 
 
@@ -53,6 +55,7 @@ class ResidentFrontTile:
     num_stages: int = num_stages_field()
     tanh: bool = tanh_field()
     prefetch: bool = _prefetch()
+    gluon: bool = gluon_field()
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ class ResidentBackTile:
     num_stages: int = num_stages_field()
     tanh: bool = tanh_field()
     prefetch: bool = _prefetch()
+    gluon: bool = gluon_field()
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,7 @@ class StreamedFrontTile:
     num_warps: int = num_warps_field()
     num_stages: int = num_stages_field()
     tanh: bool = tanh_field()
+    gluon: bool = gluon_field()
 
 
 @dataclass(frozen=True)
@@ -85,6 +90,7 @@ class StreamedBackTile:
     num_warps: int = num_warps_field()
     num_stages: int = num_stages_field()
     tanh: bool = tanh_field()
+    gluon: bool = gluon_field()
 
 
 @dataclass(frozen=True)
@@ -103,6 +109,15 @@ class _TriMulStage(Stage[TileT]):
         self._itemsize = layout.parameters.compute_dtype.itemsize
         self._is_split = self._itemsize == 4 and layout.parameters.split_products
 
+    def heuristic(self, target: Target, bucket: Bucket) -> TileT:
+        tile: Any = self._plain(target)
+        takes_gluon = self._layout.suits_gluon and is_hopper(target)
+        return replace(tile, gluon=True) if takes_gluon else tile  # type: ignore[no-any-return]
+
+    @abstractmethod
+    def _plain(self, target: Target) -> TileT:
+        """A good tile for the plain kernel."""
+
     def _has_tanh(self, target: Target) -> bool:
         return has_tanh(target, self._layout.parameters.compute_dtype)
 
@@ -113,6 +128,8 @@ class _TriMulStage(Stage[TileT]):
     def why_invalid(self, tile: TileT, target: Target) -> str | None:
         if getattr(tile, "block_hidden", 0) > self._hidden:
             return f"block_hidden is at most {self._hidden}"
+        if getattr(tile, "gluon", False) and not self._layout.suits_gluon:
+            return "gluon needs dim = 128, 256 or 384, hidden_dim = 128 and a 16-bit compute_dtype"
         dtype, needed = self._layout.parameters.compute_dtype, self._least_shared_memory(tile)
         return why_invalid(tile, target, dtype, needed) or super().why_invalid(tile, target)
 
@@ -125,9 +142,10 @@ class ResidentFront(_TriMulStage[ResidentFrontTile]):
         "pairs/operand.py.jinja",
         "trimul/intermediates.py.jinja",
         "trimul/resident_front.py.jinja",
+        "trimul/gluon_resident_front.py.jinja",
     )
 
-    def heuristic(self, target: Target, bucket: Bucket) -> ResidentFrontTile:
+    def _plain(self, target: Target) -> ResidentFrontTile:
         tanh = self._has_tanh(target)
         if not is_hopper(target):
             return ResidentFrontTile(64, min(32, self._hidden), 2, 2, 4, 1, tanh)
@@ -171,10 +189,11 @@ class ResidentBack(_TriMulStage[ResidentBackTile]):
         "pairs/operand.py.jinja",
         "trimul/intermediates.py.jinja",
         "trimul/resident_back.py.jinja",
+        "trimul/gluon_resident_back.py.jinja",
     )
     retired_fields = ("identity",)
 
-    def heuristic(self, target: Target, bucket: Bucket) -> ResidentBackTile:
+    def _plain(self, target: Target) -> ResidentBackTile:
         tanh = self._has_tanh(target)
         if not is_hopper(target):
             return ResidentBackTile(64, min(64, self._dim), 2, 4, 1, tanh)
@@ -202,9 +221,9 @@ class ResidentBack(_TriMulStage[ResidentBackTile]):
 class StreamedFront(_TriMulStage[StreamedFrontTile]):
     name = "front"
     tile_type = StreamedFrontTile
-    templates = (*_COMMON, "trimul/streamed_front.py.jinja")
+    templates = (*_COMMON, "trimul/streamed_front.py.jinja", "trimul/gluon_streamed_front.py.jinja")
 
-    def heuristic(self, target: Target, bucket: Bucket) -> StreamedFrontTile:
+    def _plain(self, target: Target) -> StreamedFrontTile:
         tanh, block, rows = self._has_tanh(target), min(64, self._hidden), self._rows(8192)
         if self._is_split and is_hopper(target):
             return StreamedFrontTile(128, block, 32, rows, 1, 8, 3, tanh)
@@ -214,7 +233,7 @@ class StreamedFront(_TriMulStage[StreamedFrontTile]):
         return StreamedFrontTile(128, block, depth, rows, 2, 4, 3, tanh)
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[StreamedFrontTile]:
-        usual = self.heuristic(target, bucket)
+        usual = self._plain(target)
         yield replace(usual, norm_pairs=self._rows(4096))
         yield replace(usual, norm_pairs=self._rows(16_384))
         yield replace(usual, block_dim=max(usual.block_dim // 2, 16), num_stages=5)
@@ -254,9 +273,9 @@ class StreamedFront(_TriMulStage[StreamedFrontTile]):
 class StreamedBack(_TriMulStage[StreamedBackTile]):
     name = "back"
     tile_type = StreamedBackTile
-    templates = (*_COMMON, "trimul/streamed_back.py.jinja")
+    templates = (*_COMMON, "trimul/streamed_back.py.jinja", "trimul/gluon_streamed_back.py.jinja")
 
-    def heuristic(self, target: Target, bucket: Bucket) -> StreamedBackTile:
+    def _plain(self, target: Target) -> StreamedBackTile:
         tanh = self._has_tanh(target)
         if self._is_split and self._hidden <= 128:
             return StreamedBackTile(64, 32, 4, 1, tanh)
@@ -267,7 +286,7 @@ class StreamedBack(_TriMulStage[StreamedBackTile]):
         return StreamedBackTile(64, 128, 4, 1, tanh)
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[StreamedBackTile]:
-        usual = self.heuristic(target, bucket)
+        usual = self._plain(target)
         for divisor, stages in product((1, 2), (1, 2)):
             yield replace(usual, block_dim=usual.block_dim // divisor, num_stages=stages)
 
@@ -282,7 +301,7 @@ class Product(_TriMulStage[ProductTile]):
     tile_type = ProductTile
     templates = ("trimul/product.py.jinja",)
 
-    def heuristic(self, target: Target, bucket: Bucket) -> ProductTile:
+    def _plain(self, target: Target) -> ProductTile:
         return ProductTile(64, 4, 3)
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[ProductTile]:

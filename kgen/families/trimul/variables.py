@@ -1,6 +1,6 @@
 """The names and numbers in TriMul's template."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,8 +13,8 @@ from kgen.kit.pairs import packing
 _ALIGN = 16
 
 
-def variables(p: TriMulParameters, tiles: Sequence[Any]) -> dict[str, Any]:
-    layout = Layout(p)
+def variables(p: TriMulParameters, stages: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
+    layout, tiles = Layout(p), [tile for stage in stages.values() for tile in stage]
     switches = {
         "incoming": p.direction == "incoming",
         "gates_hidden": p.gates_hidden,
@@ -26,6 +26,9 @@ def variables(p: TriMulParameters, tiles: Sequence[Any]) -> dict[str, Any]:
         "any_tanh": any(getattr(tile, "tanh", False) for tile in tiles),
         "any_prefetch": any(getattr(tile, "prefetch", False) for tile in tiles),
         "neighbours": True,
+        "gluon_front": any(tile.gluon for tile in stages["front"]),
+        "gluon_back": any(tile.gluon for tile in stages["back"]),
+        "front_groups": 3 if p.dtype.itemsize == 2 else 2,  # as many as have room for their x
     }
     own = switches | _words(p) | _padding(layout) | _packing(layout) | _intermediates(layout)
     return packing.variables(p) | own
@@ -99,6 +102,7 @@ def _intermediates(layout: Layout) -> dict[str, Any]:
     stored = not resident and p.gates_hidden
     needs = [
         *["logit"] * p.gates_hidden,
+        *["channel"] * (layout.scaled or p.gates_hidden or _padding(layout)["ragged_norms"]),
         *["packed_ptr"] * (layout.scaled or p.gates_hidden),
         *["n"] * layout.scaled,
         *["TANH"] * p.gates_hidden,
