@@ -28,7 +28,6 @@ from kgen.patcher.hf.generation import adapters, caches
 from kgen.patcher.hf.generation.binding import BoundModel
 from kgen.patcher.hf.guard import CACHE_NAMES
 from kgen.patcher.hf.paged.kernels import PagedKernels
-from kgen.patcher.kernels import Kernels
 from kgen.patcher.parts import table_of
 from kgen.planner import building
 from kgen.runtime import features
@@ -85,7 +84,7 @@ def snapshot_of(model: Any) -> Snapshot:
 
 def open_step(model: Snapshot, prompt: torch.Tensor) -> tuple[Callable[[], float], int]:
     """A clock of the steps just after this prompt, and the bytes that one must read."""
-    paged = len(prompt) > 1 and PagedKernels(Kernels(JustInTime())).snapshot(model)
+    paged = len(prompt) > 1 and PagedKernels(Context(JustInTime(), {})).snapshot(model)
     steps = _paged_steps(*paged, prompt) if isinstance(paged, tuple) else _steps(model, prompt)
 
     def clock() -> float:

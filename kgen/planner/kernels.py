@@ -13,6 +13,7 @@ import torch
 from kgen.kit.dtypes import DType
 from kgen.kit.errors import KgenError, quote, within
 from kgen.patcher.decoder import Decoder
+from kgen.patcher.engine.paged.autocast import CastDecoder
 from kgen.patcher.engine.paged.runner import PagedDecoder
 from kgen.patcher.errors import UnsupportedError
 from kgen.patcher.features import FEATURES
@@ -100,6 +101,9 @@ def plan(document: Document, root: Path, options: Options) -> Plan:
             if "generate" not in whole.swapped:
                 raise UnsupportedError(whole.left.get("generate", "it does not generate"))
             _add_to_the_loop(run, document, loras, paged or speculative)
+            if paged and document.dtype != DType.FLOAT32:
+                with suppress(UnsupportedError):  # transformers' loop serves such a call then
+                    _add_autocast(run, document, loras)
             if speculative:
                 models += _add_drafts(run, document, assistant)
         except UnsupportedError as error:
@@ -225,6 +229,19 @@ def _add_to_the_loop(
         keys = json.loads(wanted) | {"dtype": str(document.dtype)}
         if run.find(**keys).name not in planned:
             run.add(_any_layer(use), keys)
+
+
+def _add_autocast(run: _DryRun, document: Document, loras: Sequence[_Lora]) -> None:
+    """For float32 weights, where the norms are launches of their own."""
+    decoder, planned = run.binder(run.model).bind(Decoder), set(run.entries)
+    adapted = [_with_adapters(run.model, f"{decoder.backbone}.layers.", lora) for lora in loras]
+    for model in (run.model, *adapted):
+        cast = CastDecoder(decoder, run.binder(model))
+        norms = {"dtype": "float32", "out_dtype": str(document.dtype)}
+        for wanted, use in (cast.kernels | cast.norm_kernels).items():
+            dtypes = norms if wanted in cast.norm_kernels else {"dtype": str(document.dtype)}
+            if run.find(**(keys := json.loads(wanted) | dtypes)).name not in planned:
+                run.add(f"Under autocast: {_any_layer(use)}", keys)
 
 
 def _add_drafts(run: _DryRun, document: Document, assistant: Document | None) -> list[Any]:

@@ -1,19 +1,70 @@
 """Float32 weights under autocast: 16-bit copies for one call, and a float32 residual stream."""
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ...kernels import Launch
-from ...layer import Layer
+from ...decoder import Decoder
+from ...errors import UnsupportedError
+from ...kernels import Launch, request
+from ...layer import Layer, weight_of
+from ...norm import RMSNorm
+from ...parts import Binder
 from .. import Snapshot
+from .runner import PagedDecoder
+
+
+class _Norm(NamedTuple):
+    name: str  # the layer's attribute
+    kernel: str
+
+
+class CastDecoder(PagedDecoder):
+    """Autocast rounds the residual stream only after a norm, so the norms leave the GEMMs.
+
+    Rounding it before them too would take a rollout much further from the trainer's forward.
+    """
+
+    def __init__(self, decoder: Decoder, binder: Binder) -> None:
+        layers, bare = binder[decoder.backbone]["layers"], copy.copy(decoder)
+        pairs = zip(decoder.layers, layers.module._modules, strict=True)
+        bound = [_without_norms(layer, layers[name]) for layer, name in pairs]
+        if binder.binding.is_sharded:
+            raise UnsupportedError("no kernel takes float32 shards under autocast")
+        bare.layers, self.norms = [layer for layer, _ in bound], [norms for _, norms in bound]
+        super().__init__(bare)
+        self.source = decoder
+        self.kernels |= binder.binding.kernels
+        # These take float32, and give the dtype of the products.
+        self.norm_kernels = {norm.kernel: norm.name for own in self.norms for norm in own if norm}
+
+
+def _without_norms(source: Layer, binder: Binder) -> tuple[Layer, list[_Norm | None]]:
+    """The layer bound anew, and the norm that must now run before each of its branches."""
+    kind, layer = type(source), copy.copy(source)
+    if (kind.forward, kind.finish) != (Layer.forward, Layer.finish):
+        raise UnsupportedError(f"its {kind.__name__} has no float32 form")
+    first, second = (
+        _Norm(name, request(**binder[name].bind(RMSNorm).entry, weight_dtype="float32"))
+        if name
+        else None
+        for name in (source.mixer_branch.before, source.ffn_branch.before)
+    )
+    layer.mixer_branch = source.mixer_branch._replace(before=None)
+    layer.ffn_branch = source.ffn_branch._replace(before=None)
+    try:
+        layer.bind(binder)
+    except UnsupportedError:  # a router's kernel cannot do without its norm
+        layer.ffn_branch, second = source.ffn_branch, None
+        layer.bind(binder)
+    return layer, [first, second]
 
 
 class Cast:
     """Autocast makes such copies in each forward."""
 
-    def __init__(self, model: Snapshot, weights: list[torch.Tensor]) -> None:
+    def __init__(self, model: Snapshot, paged: CastDecoder, weights: list[torch.Tensor]) -> None:
         """`weights` are those that the kernels need in the dtype of their products."""
         self._sources = weights
         self._copies = [torch.empty_like(weight, dtype=model.dtype) for weight in weights]
@@ -23,7 +74,8 @@ class Cast:
         twins = {id(module): module for module in called}
         module = _twin(model.module, by_source, twins)
         decoder: Any = copy.copy(model.decoder)
-        decoder.layers = [_Float32Layer(layer, model.dtype) for layer in decoder.layers]
+        layers = zip(decoder.layers, paged.norms, model.backbone.layers, strict=True)
+        decoder.layers = [_Float32Layer(*each, model.dtype) for each in layers]
         mixers = [(mixer, twins[id(own)], settings) for mixer, own, settings in model.mixers]
         like = by_source[id(model.like)]
         self.model = model._replace(decoder=decoder, module=module, like=like, mixers=mixers)
@@ -33,23 +85,23 @@ class Cast:
 
 
 class _Float32Layer:
-    """A 16-bit residual stream would be twice as far from what the trainer computes."""
-
-    def __init__(self, layer: Layer, dtype: torch.dtype) -> None:
-        self._layer, self._dtype, self.has_state = layer, dtype, layer.has_state
+    def __init__(self, layer: Layer, norms: list[_Norm | None], source: Any, dtype: Any) -> None:
+        """`source` is the layer's module, whose norms have their float32 weights."""
+        self._layer, self._norms, self._source, self._dtype = layer, norms, source, dtype
+        self.has_state = layer.has_state
 
     def forward(self, launch: Launch, module: Any, x: Any, state: Any, batch: Any) -> Any:
-        layer, rounded = self._layer, x.to(self._dtype)
-        zeros = torch.zeros_like(rounded)  # in the place of the residual that the kernels add
-        projected = layer.project(launch, module, rounded)
+        def rounded(norm: _Norm | None) -> Any:
+            if norm is None:
+                return x.to(self._dtype)
+            return launch(norm.kernel, x, weight_of(self._source, norm.name))
+
+        layer, (first, second) = self._layer, self._norms
+        zeros = torch.zeros_like(x, dtype=self._dtype)  # for the residual that the kernels add
+        projected = layer.project(launch, module, rounded(first))
         mixed = layer.mixer.mix(launch, layer.mixer_of(module), projected, state, batch)
         x += layer.add_mixed(launch, module, mixed, zeros)
-        return x.add_(layer.add_ffn(launch, module, x.to(self._dtype), zeros))
-
-
-def has_float32_form(layer: Layer) -> bool:
-    is_usual = (type(layer).forward, type(layer).finish) == (Layer.forward, Layer.finish)
-    return is_usual and layer.has_state
+        return x.add_(layer.add_ffn(launch, module, rounded(second), zeros))
 
 
 def _twin(module: Any, copies: dict[int, torch.Tensor], twins: dict[int, Any]) -> Any:

@@ -27,7 +27,7 @@ def swap_all(walk: Walk) -> None:
 class PagedGenerate(Generate):
     def __init__(self, walk: Walk, name: str, model: Any) -> None:
         super().__init__(walk, name, model)
-        self._paged = PagedKernels(walk.context.kernels)
+        self._paged = PagedKernels(walk.context)
         if continuous.ENTRY_POINT not in vars(model):
             Forward(walk.patch, model, self._manager, continuous.ENTRY_POINT).install()
 

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...engine.paged.autocast import has_float32_form
 from ..generation import caches
 from ..generation.steps import PLAIN_KEYWORDS, Steps
 
@@ -21,8 +20,7 @@ def unpadded(steps: Steps, input_ids: torch.Tensor, config: Any) -> list[Any] | 
 def text(steps: Steps, input_ids: torch.Tensor) -> list[Any] | None:
     """Each row without its padding, if that is all that the model is given."""
     model, keywords, (rows, length) = steps.snapshot, steps.keywords, input_ids.shape
-    cache, is_cast = next(iter(steps.cache.values())), model.dtype != model.like.dtype
-    given = steps.given
+    cache, given = next(iter(steps.cache.values())), steps.given
     if (
         caches.is_passed_in(cache)
         or caches.fallback_reason(model._replace(dtype=model.like.dtype), cache, rows)
@@ -30,7 +28,6 @@ def text(steps: Steps, input_ids: torch.Tensor) -> list[Any] | None:
         or not given <= {*PLAIN_KEYWORDS, *_TOKEN_TYPES}
         or any(keywords[name].any() for name in given.intersection(_TOKEN_TYPES))
         or length <= steps.restart <= steps.max_length
-        or (is_cast and not all(map(has_float32_form, model.decoder.layers)))
     ):
         return None
     mask, positions = keywords.get("attention_mask"), steps.positions(rows).cpu().numpy()

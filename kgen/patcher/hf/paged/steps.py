@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ...engine import Snapshot
-from ...engine.paged.autocast import Cast
+from ...engine.paged.autocast import Cast, CastDecoder
 from ...engine.paged.memory import Memory
 from ...engine.paged.runner import PagedDecoder, to_device
 from ...engine.paged.scheduler import Logits, Scheduler
@@ -55,11 +55,11 @@ class PagedSteps:
     def first(self, input_ids: torch.Tensor, config: Any) -> Logits | None:
         steps, model, self._width = self._steps, self._model, input_ids.shape[1]
         self._watch = CallbackWatch(steps, model, self._bound)
-        if model.dtype != model.like.dtype:
+        if isinstance(self._paged, CastDecoder):
             embedding = model.embedding.weight
             weights = self._bound.binding.tensors(model.module)[0]
             weights.pop(next(index for index, each in enumerate(weights) if each is embedding))
-            self._cast = Cast(model, weights)
+            self._cast = Cast(model, self._paged, weights)
             model = self._cast.model
         memory, pool = steps.sessions.pop()
         if getattr(memory, "key", None) != self._watch.key:

@@ -32,7 +32,7 @@ class Drafters:
     """It keeps what it has bound for as long as those models live."""
 
     def __init__(self, context: Context) -> None:
-        self._context, self._paged = context, PagedKernels(context.kernels, drafts=True)
+        self._context, self._paged = context, PagedKernels(context, drafts=True)
         self._bound = weakref.WeakKeyDictionary[Any, tuple[BoundModel, PagedKernels]]()
         self._mtp_layers = weakref.WeakKeyDictionary[Any, Any]()  # by their targets
 
@@ -100,7 +100,7 @@ class Drafters:
             found := self._bound[module][0].inspect(module), str
         ):
             bound = BoundModel(module, self._context)
-            self._bound[module] = bound, PagedKernels(self._context.kernels, drafts=True)
+            self._bound[module] = bound, PagedKernels(self._context, drafts=True)
             found = bound.inspect(module)
         model = _required(found)
         if model.dtype != model.like.dtype or model.group is not None:
