@@ -59,6 +59,11 @@ for name in sys.argv[1:]:
     if name == "llama":
         paged = model.generate(ids, attention_mask=ids != 0, max_new_tokens=3)
         assert torch.equal(paged, expected.sequences) and any("page" in k for k in patch.calls)
+        patch.undo()
+        with torch.autocast("cpu", torch.bfloat16):  # transformers' loop takes float32 shards
+            own = {"attention_mask": ids != 0, "max_new_tokens": 2}
+            expected, patch = model.generate(ids, **own), kgen.patch(model)
+            assert torch.equal(model.generate(ids, **own), expected) and patch.fallbacks
 dist.destroy_process_group()
 """
 

@@ -71,6 +71,28 @@ def test_float32_weights_under_autocast_are_never_stale(model_type, tiny_model, 
     assert step_count(patch, layers=1) == 2 and not patch.fallbacks
 
 
+def test_a_router_keeps_its_norm_under_autocast(current_model, device):
+    model = current_model("glm4_moe")
+    options = {"input_ids": torch.tensor([[7, 11, 3]], device=device)}
+    expected, patch = scores_of(model, options), kgen.patch(model)
+    assert (scores_of(model, options) - expected).norm() <= 0.03 * expected.norm()
+    assert any(name.startswith("router") for name in patch.calls) and not patch.fallbacks
+
+
+def test_a_rollout_shares_the_rounding_errors_of_the_trainers_forward(tiny_model, device):
+    model = tiny_model("qwen3", **SMALL)
+    wide, patch = copy.deepcopy(model).double(), kgen.patch(model, training=True)
+    ids = torch.randint(2, 96, (8, 5), device=device)
+    rollout = scores_of(model, {"input_ids": ids})[0]
+    with torch.no_grad():
+        truth = wide(ids).logits[:, -1]
+        with torch.autocast(device, torch.bfloat16):
+            trained = model(ids).logits[:, -1]
+    # Independent errors would make this ratio 1.4.
+    assert (rollout - trained).norm() <= 0.75 * (trained - truth).norm()
+    assert step_count(patch, layers=1) == 1 and not patch.fallbacks
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 4])
 def test_a_rollout_gives_all_its_memory_back(rows, tiny_model, device):
