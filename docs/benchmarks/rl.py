@@ -1,6 +1,7 @@
-"""A step of TRL's GRPO with its default settings, and the cost of a live LoRA. Random weights.
+"""A step of TRL's GRPO with its defaults, its rollouts' error, and a LoRA's cost. Random weights.
 
 python docs/benchmarks/rl.py grpo [--patched]
+python docs/benchmarks/rl.py distance [--rows 16 --tokens 32]
 python docs/benchmarks/rl.py lora
 """
 
@@ -68,22 +69,36 @@ def grpo(patched, tokens):
         trainer.train()
     peak = torch.cuda.max_memory_allocated() / 2**30
     print(f"a step: {times[-1] - times[-2]:.2f} s, {peak:.2f} GiB at its peak")
-    print(
-        f"log-probabilities: {distance(model, torch.tensor(rows[:16]).cuda()):.5f} from forward's"
-    )
     print(f"fallbacks: {dict(patch.fallbacks)}" if patch else "not patched")
 
 
+@main.command()
+@click.option("--rows", default=16)
+@click.option("--tokens", default=32, help="In each completion.")
 @torch.no_grad()
-def distance(model, prompts, tokens=32):
-    """The RMS difference between a rollout's log-probabilities and those of a training forward."""
-    scores = []
-    note = [lambda _, logits: scores.append(logits.log_softmax(-1)) or logits]
-    options = {"max_new_tokens": tokens, "do_sample": True, "top_k": 0, "eos_token_id": None}
-    ids = model.eval().generate(prompts, logits_processor=note, **options)
-    forward = model(ids, logits_to_keep=tokens + 1).logits[:, :-1].float().log_softmax(-1)
-    chosen = (torch.stack(scores, 1) - forward).gather(2, ids[:, -tokens:, None])
-    return chosen.square().mean().sqrt().item()
+def distance(rows, tokens):
+    """The RMS difference between a rollout's log-probabilities and the trainer's forward's.
+
+    Each token counts by its chance of being sampled. It also runs with TRITON_INTERPRET=1.
+    """
+    torch.manual_seed(0)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = building.build(config.read(str(MODELS / "qwen3-0.6b.json"), "float32"), device)
+    prompts = torch.randint(2, 9000, (rows, PROMPT_TOKENS), device=device)
+
+    @torch.autocast(device, torch.bfloat16)
+    def measure():
+        scores = []
+        note = [lambda _, logits: scores.append(logits.log_softmax(-1)) or logits]
+        options = {"max_new_tokens": tokens, "do_sample": True, "top_k": 0, "eos_token_id": None}
+        ids = model.eval().generate(prompts, logits_processor=note, **options)
+        forward = model(ids, logits_to_keep=tokens + 1).logits[:, :-1].float().log_softmax(-1)
+        rollout = torch.stack(scores, 1)
+        return (rollout.exp() * (rollout - forward).square()).sum(-1).mean().sqrt().item()
+
+    print(f"transformers: {measure():.5f}")
+    patch = kgen.patch(model, training=True)
+    print(f"patched: {measure():.5f}, with fallbacks: {dict(patch.fallbacks)}")
 
 
 @main.command()
