@@ -37,7 +37,8 @@ class CastDecoder(PagedDecoder):
         self.source = decoder
         self.kernels |= binder.binding.kernels
         # These take float32, and give the dtype of the products.
-        self.norm_kernels = {norm.kernel: norm.name for own in self.norms for norm in own if norm}
+        requests = (norm.kernel for own in self.norms for norm in own if norm)
+        self.norm_kernels = dict.fromkeys(requests, "the norms before the branches")
 
 
 def _without_norms(source: Layer, binder: Binder) -> tuple[Layer, list[_Norm | None]]:
