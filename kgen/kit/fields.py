@@ -90,8 +90,8 @@ def choice(help: str, *values: str, **options: Any) -> Any:
     return Field(help, ", ".join(values), parse, values[0], **options).declare()
 
 
-def dtype(help: str, default: DType | Derived) -> Any:
-    return Field(help, ", ".join(DType), DType.parse, default).declare()
+def dtype(help: str, default: DType | Derived, **options: Any) -> Any:
+    return Field(help, ", ".join(DType), DType.parse, default, **options).declare()
 
 
 def parse_integer(value: object, low: int, high: int) -> int:

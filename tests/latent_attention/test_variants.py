@@ -11,6 +11,7 @@ VARIANTS = {
     "contiguous": SMALL | {"page_size": 0, "rope": "halves", "dtype": "fp16", "early_loads": True},
     "two blocks of heads": SMALL
     | {"heads": 20, "kv_rank": 64, "dtype": "fp32", "query_scales": False},
+    "lora": SMALL | {"lora_rank": 20, "lora_dtype": "fp32", "early_loads": True},
 }
 # Each has its case, and the edit.
 MUTANTS = {
@@ -27,6 +28,10 @@ MUTANTS = {
         "total * 0, is_real",
     ),
 }
+LORA_MUTANTS = {
+    "on the keys": ("tl.dot(q, update,", "tl.dot(q * 0, update,"),
+    "its last ranks": ("tl.range(0, LORA_RANK, 16,", "tl.range(0, 16, 16,"),
+}
 
 
 @pytest.mark.slow
@@ -42,9 +47,19 @@ def test_a_mutant_is_caught(mutant, write_kernel, device):
     assert_a_case_tells(write_kernel(**SMALL), device, *mutant)
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("edit", LORA_MUTANTS.values(), ids=LORA_MUTANTS)
+def test_a_lost_lora_is_caught(edit, write_kernel, device):
+    assert_a_case_tells(write_kernel(**VARIANTS["lora"]), device, "normal", *edit)
+
+
 @pytest.mark.parametrize(
     ("options", "word"),
-    [("--heads 2 --page-size 8", "page_size"), ("--heads 2 --kv-rank 48", "kv_rank")],
+    [
+        ("--heads 2 --page-size 8", "page_size"),
+        ("--heads 2 --kv-rank 48", "kv_rank"),
+        ("--heads 2 --lora-dtype fp32", "lora_rank"),
+    ],
 )
 def test_sizes_that_do_not_fit_are_refused(options, word, kgen):
     assert_refused(kgen("render", "latent_attention", *options.split()), word)

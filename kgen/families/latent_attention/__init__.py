@@ -27,7 +27,12 @@ class LatentAttention(Family[LatentParameters]):
         return [parameters.signature]
 
     def early_pointers(self, parameters: LatentParameters) -> Sequence[str]:
-        names = ("kv_up", *parameters.indices, "positions")
+        names = (
+            "kv_up",
+            *("A", "B") * bool(parameters.lora_rank),
+            *parameters.indices,
+            "positions",
+        )
         return [f"{name}_ptr" for name in names if parameters.early_loads]
 
     def harness(self, parameters: LatentParameters) -> "Harness":
@@ -50,6 +55,7 @@ class LatentAttention(Family[LatentParameters]):
         return {
             "arguments": list(p.signature.arguments),
             "tensors": list(p.signature.tensors),
+            "lora_arguments": ["A", "B", "lora_scale"] * bool(p.lora_rank),
             "indices": list(p.indices),
             "bounds": bounds if p.page_size else {"capacity": "latent_cache.shape[1]"},
             "block_heads": p.block_heads,

@@ -63,6 +63,8 @@ class LatentHarness(attention.StepHarness):
             "page_table": kinds.shuffled,
             "query_scales": kinds.normal(mean=1.0, scale=0.2),
             "kv_up": kinds.normal(scale=p.kv_rank**-0.5),
+            "A": kinds.normal(scale=p.kv_rank**-0.5),
+            "B": kinds.normal(scale=max(p.lora_rank, 1) ** -0.5),
         }
         return Recipe(p.signature, {**p.signature.sizes, **axes, "table": 50}, values)
 

@@ -7,7 +7,7 @@ from kgen.kit import fields
 from kgen.kit.dtypes import DType, Storage
 from kgen.kit.errors import KgenError
 from kgen.kit.family import next_power_of_two
-from kgen.kit.signature import Scalar, Signature, Tensor
+from kgen.kit.signature import Argument, Scalar, Signature, Tensor
 
 
 def _index(axes: str, along: str) -> Tensor:
@@ -33,13 +33,22 @@ class LatentParameters:
     query_scales: bool = fields.flag(
         "Scale each query by a number for its position.", affects_speed=False
     )
+    lora_rank: int = fields.integer(
+        "Of a live LoRA on kv_up; 0 for none.", 0, 256, 0, affects_speed=False
+    )
+    lora_dtype: DType = fields.dtype(
+        "Of its A and B.", fields.same_as("dtype"), affects_speed=False
+    )
     early_loads: bool = fields.flag(
-        "Read kv_up and the indices before the kernels ahead have ended.", affects_speed=False
+        "Read kv_up, any LoRA and the indices before the kernels ahead have ended.",
+        affects_speed=False,
     )
 
     def __post_init__(self) -> None:
         if self.page_size % 16:
             raise KgenError(f"page_size: needs a multiple of 16, got {self.page_size}")
+        if self.lora_dtype != self.dtype and not self.lora_rank:
+            raise KgenError("lora_dtype: needs a lora_rank")
 
     @property
     def block_heads(self) -> int:
@@ -64,6 +73,13 @@ class LatentParameters:
             "UP_ROWS": self.heads * (self.nope_dim + self.value_dim),
             "OUT_WIDTH": self.heads * self.value_dim,
         }
+        sizes |= {"PAGE_SIZE": self.page_size} if self.page_size else {}
+        sizes |= {"LORA_RANK": self.lora_rank} if self.lora_rank else {}
+        lora: dict[str, Argument] = {
+            "A": Tensor("LORA_RANK RANK", self.lora_dtype),
+            "B": Tensor("UP_ROWS LORA_RANK", self.lora_dtype),
+            "lora_scale": Scalar(float, example=0.5),
+        }
         slots = "pages PAGE_SIZE" if self.page_size else "batch capacity"
         return Signature(
             doc="Add each row's new token to the cache, and return its heads' outputs.",
@@ -79,8 +95,9 @@ class LatentParameters:
                 "norm_weight": Tensor("RANK", self.dtype),
                 "kv_up": Tensor("UP_ROWS RANK", self.dtype),
                 "sm_scale": Scalar(float, example=0.07),
+                **(lora if self.lora_rank else {}),
             },
             results={"out": Tensor("batch OUT_WIDTH", self.dtype)},
-            sizes=sizes | ({"PAGE_SIZE": self.page_size} if self.page_size else {}),
+            sizes=sizes,
             launcher="_attend",
         )

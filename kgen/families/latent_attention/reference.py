@@ -28,7 +28,10 @@ class Reference:
             return widen((value * grid).to(dtype)) / grid
 
         q = widen(given["q"]).unflatten(1, (-1, p.nope_dim + p.rope_dim))
-        up = widen(given["kv_up"]).unflatten(0, (q.shape[1], -1))
+        up = widen(given["kv_up"])
+        if p.lora_rank:
+            up = up + rounded(rounded(given["B"]) @ rounded(given["A"]) * given["lora_scale"])
+        up = up.unflatten(0, (q.shape[1], -1))
         absorbed = torch.einsum("bhd,hdr->bhr", q[..., : p.nope_dim], up[:, : p.nope_dim])
         queries = rounded(torch.cat([absorbed, self._turned(q[..., p.nope_dim :], given)], -1))
         latent, key = widen(given["kv"]).split([p.kv_rank, p.rope_dim], 1)
