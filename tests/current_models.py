@@ -1,5 +1,7 @@
 """Small configs of the architectures beyond Llama's and Qwen's, with all that sets each apart."""
 
+import pytest
+
 _LATENT = {"kv_lora_rank": 32, "qk_nope_head_dim": 24, "qk_rope_head_dim": 16, "v_head_dim": 20}
 _LATENT |= {"num_key_value_heads": 4, "head_dim": 16}
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -15,6 +17,7 @@ _CONV = {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": 
 _GRANITE = {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 32}
 _GRANITE |= {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 16, "mamba_expand": 1}
 _GRANITE |= {"mamba_chunk_size": 4, "residual_multiplier": 0.3, "embedding_multiplier": 3.0}
+_NEMOTRON = _EXPERTS | _GROUPS | {"moe_shared_expert_intermediate_size": 64}
 
 # By a name that starts with the model_type.
 CONFIGS = {
@@ -50,10 +53,14 @@ CONFIGS = {
     | {"q_lora_rank": 32, "head_dim": 40}
     | {"rope_parameters": _YARN | {"llama_4_scaling_beta": 1.0, "partial_rotary_factor": 0.4}},
     "muse_glimmer": _SLIDING | {"layer_rope_theta": [100.0, 0]},
-    "nemotron_h": _EXPERTS
-    | _GROUPS
-    | {"moe_shared_expert_intermediate_size": 64}
+    "nemotron_h latent": _NEMOTRON
+    | {"layers_block_type": ["attention", "moe"], "moe_latent_size": 32, "mlp_bias": True},
+    "nemotron_h": _NEMOTRON
     | {"layers_block_type": ["mamba", "moe", "attention", "mlp"], "num_hidden_layers": 4}
     | {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 16, "n_groups": 2}
     | {"chunk_size": 4, "time_step_min": 0.3, "time_step_max": 1.0},
 }
+
+
+def slow_except(*names):
+    return [pytest.param(n, marks=[pytest.mark.slow] * (n not in names)) for n in CONFIGS]

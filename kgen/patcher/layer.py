@@ -72,6 +72,13 @@ class Layer(Part):
         x = self.add_mixed(launch, layer, mixed, x)
         return self.add_ffn(launch, layer, x, x)
 
+    def finish_in_float32(
+        self, launch: Launch, layer: Any, residual: Any, mixed: Any, *own: Any
+    ) -> None:
+        """Under autocast. A subclass with a `finish` of its own is served only if it has this."""
+        residual.add(self.add_mixed(launch, layer, mixed, residual.zeros))
+        residual.add(self.add_ffn(launch, layer, residual.ffn_input(), residual.zeros))
+
     def add_mixed(self, launch: Launch, layer: Any, mixed: torch.Tensor, residual: Any) -> Any:
         after = self.mixer_branch.after
         y = self.mixer.output(launch, self.mixer_of(layer), mixed, None if after else residual)

@@ -39,6 +39,14 @@ class SingleBranchLayer(HybridLayer):
             return self.add_ffn(launch, layer, x, x)
         return self.add_mixed(launch, layer, mixed, x)
 
+    def finish_in_float32(
+        self, launch: Launch, layer: Any, residual: Any, mixed: Any, *own: Any
+    ) -> None:
+        if self._has_ffn:
+            residual.add(self.add_ffn(launch, layer, residual.ffn_input(), residual.zeros))
+        else:
+            residual.add(self.add_mixed(launch, layer, mixed, residual.zeros))
+
     def finish_unfused(self, layer: Any, x: torch.Tensor, y: torch.Tensor, *own: Any) -> Any:
         return x + (self.ffn_unfused(layer, x) if self._has_ffn else y)
 

@@ -24,6 +24,7 @@ from kgen.patcher.kernels import Entry as Keys
 from kgen.patcher.kernels import Found, KernelSet
 from kgen.patcher.layer import Layer
 from kgen.patcher.linear.lora import Adapter
+from kgen.patcher.norm import RMSNorm
 from kgen.patcher.parts import Binder, Table, find, table_of
 from kgen.patcher.report import Patch
 from kgen.planner import building, drafts, random_weights
@@ -60,7 +61,7 @@ class _Lora(NamedTuple):
 
 
 _PEFTS_DEFAULT = r".*\.(q_proj|v_proj|qkv_proj)"
-_ALL_THAT_SERVE = r"(?!.*\.(kv_b_proj|router\.proj)$).*"  # those two must stay plain weights
+_ALL_LINEAR = ".*"
 
 
 def plan(document: Document, root: Path, options: Options) -> Plan:
@@ -95,7 +96,7 @@ def plan(document: Document, root: Path, options: Options) -> Plan:
     models, speculative = [model], speculative or assistant is not None
     if paged or lora_rank or speculative:
         # LoRA may be on every projection of the layers, or on those that peft takes by default.
-        patterns = (_ALL_THAT_SERVE, _PEFTS_DEFAULT)
+        patterns = (_ALL_LINEAR, _PEFTS_DEFAULT)
         loras = [_Lora(lora_rank, names) for names in patterns] if lora_rank else []
         try:
             if "generate" not in whole.swapped:
@@ -134,7 +135,7 @@ class _DryRun(Context):
         self.model, self._root, self._ranks = model, root, ranks
         self.entries: dict[str, tuple[dict[str, None], Keys]] = {}  # with their uses, by name
         self.errors: list[str] = []
-        self._keys: dict[str, Keys] = {}
+        self.keys: dict[str, Keys] = {}  # of every kernel that was asked for
         self._uses: dict[str, str] = {}  # as their parts put them
 
     def find(self, family: str, **parameters: Any) -> Found:
@@ -145,7 +146,7 @@ class _DryRun(Context):
         except KgenError as error:
             self.errors.append(f"needs a kernel that {family} cannot give: {error}")
             raise UnsupportedError(self.errors[-1]) from None
-        self._keys[name] = keys
+        self.keys[name] = keys
         return Found(name, print)
 
     def binder(self, module: Any, ranks: int | None = None) -> Binder:
@@ -166,12 +167,12 @@ class _DryRun(Context):
             planned = set(self.entries)
             for module, kernels in done.swapped.items():
                 for name in (name for name in kernels.split(", ") if name not in planned):
-                    self.add(remark + _any_layer(self._uses.get(name, module)), self._keys[name])
+                    self.add(remark + _any_layer(self._uses.get(name, module)), self.keys[name])
         return done
 
     def add(self, use: str, keys: Keys) -> None:
         name = self.find(**keys).name
-        self.entries.setdefault(name, ({}, self._keys[name]))[0][use] = None
+        self.entries.setdefault(name, ({}, self.keys[name]))[0][use] = None
 
 
 def _give_own_orders(model: Any) -> bool:
@@ -185,19 +186,26 @@ def _give_own_orders(model: Any) -> bool:
 def _add_training(run: _DryRun, document: Document) -> None:
     """Under autocast the weights and the residual stream are float32, and a branch is not."""
     done = run.walk("hf.training.swaps", remark="Training: ", training=True)
-    reasons = [
-        reason for reason in done.left.values() if reason.startswith(("experts", "quantized"))
-    ]
+    reasons = [reason for reason in done.left.values() if reason.startswith("quantized")]
     if reasons or not done.swapped:
         reason = reasons[0] if reasons else f"no architecture describes {document.model_type}"
         raise KgenError(f"--training: {reason}")
-    trained = [k for _, k in run.entries.values() if k["family"] == "rmsnorm" and "backward" in k]
-    for keys in (keys for keys in trained if "epilogue" not in keys):
-        run.add("Training: the norms of float32 weights", keys | {"dtype": DType.FLOAT32})
-        if any("epilogue" in each for each in trained):
-            out_dtype = DType.FLOAT32 if "rounding" in keys else keys["dtype"]
-            dtypes = {"weight_dtype": DType.FLOAT32, "out_dtype": out_dtype}
-            run.add("Training: the norms after a branch, under autocast", keys | dtypes)
+    parts = {path: run.part_of(module) for path, module in run.model.named_modules()}
+    layers = [part for part in parts.values() if isinstance(part, Layer)]
+    on_stream = {each.before for layer in layers for each in (layer.mixer_branch, layer.ffn_branch)}
+    on_stream |= {part.final_norm for part in parts.values() if isinstance(part, Decoder)}
+    for path, name in done.swapped.items():
+        if not isinstance(parts[path], RMSNorm) or not name.startswith("rmsnorm"):
+            continue
+        if path.rpartition(".")[2] in on_stream:
+            use, dtypes = "the norms of float32 weights", {"dtype": DType.FLOAT32}
+        else:
+            use, dtypes = (
+                "the norms within a branch, under autocast",
+                {"weight_dtype": DType.FLOAT32},
+            )
+            dtypes |= {"out_dtype": DType.FLOAT32} if "rounding" in run.keys[name] else {}
+        run.add(f"Training: {use}", run.keys[name] | dtypes)
 
 
 def _stored_lora(config: Mapping[str, Any], dtype: torch.dtype) -> _Lora:
@@ -212,7 +220,7 @@ def _stored_lora(config: Mapping[str, Any], dtype: torch.dtype) -> _Lora:
         raise KgenError(
             f"target_modules: {quote(targets)} is no regular expression: {error}"
         ) from None
-    return _Lora(rank, ".*" if targets == "all-linear" else targets, dtype)
+    return _Lora(rank, _ALL_LINEAR if targets == "all-linear" else targets, dtype)
 
 
 def _add_to_the_loop(
@@ -222,8 +230,9 @@ def _add_to_the_loop(
     uses = dict(PagedDecoder(decoder).kernels) if paged else {}
     for lora in loras:
         binder = run.binder(_with_adapters(run.model, f"{decoder.backbone}.layers.", lora))
-        binder.bind(Decoder)
-        uses |= binder.binding.kernels
+        adapted = binder.bind(Decoder)
+        uses |= binder.binding.kernels | binder.binding.loop_kernels
+        uses |= PagedDecoder(adapted).kernels if paged else {}
     planned = set(run.entries)
     for wanted, use in uses.items():
         keys = json.loads(wanted) | {"dtype": str(document.dtype)}

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from current_models import CONFIGS
+from current_models import CONFIGS, slow_except
 from generating import EVERYTHING, GREEDY, assert_same_scores, left_padded, transformers
 
 import kgen as library
@@ -35,10 +35,6 @@ for folder in sys.argv[2:]:
     for name in [name for name in sys.modules if name.partition(".")[0] == "generated"]:
         del sys.modules[name]
 """
-
-
-def slow_except(*names):
-    return [pytest.param(n, marks=[pytest.mark.slow] * (n not in names)) for n in CONFIGS]
 
 
 def adapted(model, targets):
@@ -89,14 +85,29 @@ def test_training_gives_transformers_gradients(name, current_model, device):
     assert any(each.startswith("linear_cross_entropy") for each in patch.calls) == has_plain_loss
 
 
+@pytest.mark.parametrize("name", slow_except("gemma4_text"))
+def test_a_folder_rolls_out_and_trains_under_autocast(name, current_model, kgen, vendored, device):
+    (model := current_model(name)).config.save_pretrained("model")
+    options = ("--paged", "--training", "--dtype", "bf16")
+    assert kgen("init", "--model", "model", *options).exit_code == kgen("render").exit_code == 0
+    ids = torch.tensor([[5, 9, 2]], device=device)
+    with torch.autocast(device, torch.bfloat16):
+        expected, patch = model(ids, labels=ids).loss, vendored().patch(model, training=True)
+        model.generate(ids, max_new_tokens=2)
+        loss = model.train()(ids, labels=ids).loss
+    loss.backward()
+    torch.testing.assert_close(loss, expected, rtol=0.02, atol=0)
+    assert steps(patch) and any("backward" in each for each in patch.calls), str(patch)
+    assert not patch.fallbacks, str(patch)
+
+
 @pytest.mark.usefixtures("no_gradients", "small_pages")
-@pytest.mark.parametrize("name", slow_except("glm4_moe_lite"))
+@pytest.mark.parametrize("name", slow_except("glm4_moe_lite", "gemma4_text"))
 def test_a_live_lora_takes_the_loop_of_a_folder(name, current_model, kgen, device):
     (model := current_model(name)).config.save_pretrained("model")
     options = ("--paged", "--lora", 2, "--dtype", "fp32")
     assert kgen("init", "--model", "model", *options).exit_code == kgen("render").exit_code == 0
-    # peft refuses Nemotron's out_proj.
-    others = ("kv_b_proj", "router.proj", *["out_proj"] * (name == "nemotron_h"))
+    others = ("out_proj",) * name.startswith("nemotron_h")  # peft refuses it
     linears = [n for n, m in model.named_modules() if type(m) is torch.nn.Linear]
     targets = [
         n for n in linears if ".layers." in n and "vision" not in n and not n.endswith(others)
@@ -108,11 +119,14 @@ def test_a_live_lora_takes_the_loop_of_a_folder(name, current_model, kgen, devic
 
 
 @pytest.mark.usefixtures("no_gradients")
-def test_a_lora_on_the_latents_up_projection_is_named(current_model, device):
+def test_a_lora_on_the_latents_up_projection_is_read_in_place(current_model, device):
     model = adapted(current_model("glm4_moe_lite", num_hidden_layers=1), ["kv_b_proj"])
-    library.patch(model, strict=True)
-    with pytest.raises(library.KgenError, match="kv_b_proj as one plain weight"):
-        model.generate(torch.tensor([[5]], device=device), max_new_tokens=2)
+    plain, patch = copy.deepcopy(model), library.patch(model, strict=True)
+    for _ in range(2):
+        assert_same_scores(model, plain, left_padded([[5, 9]], device) | {"max_new_tokens": 2})
+        for name, weight in (*model.named_parameters(), *plain.named_parameters()):
+            weight.mul_(-2 if "lora_B" in name else 1)
+    assert steps(patch) == 2
 
 
 @pytest.mark.usefixtures("no_gradients")

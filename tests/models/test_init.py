@@ -178,17 +178,3 @@ def test_a_multimodal_config_need_not_name_its_class(kgen):
     config = {"model_type": "qwen3_5", "text_config": {"num_hidden_layers": 4}}
     assert "all but its language model" in init(kgen, config).stdout
     assert any(name.startswith("gated_delta_net") for name in names())
-
-
-@pytest.mark.parametrize(
-    ("name", "option", "start"),
-    [
-        ("gemma4_unified_text", "--training", "rmsnorm"),
-        ("gemma4_text", "--lora=2", "lora"),
-        ("deepseek_v3", "--lora=2", "lora"),
-    ],
-)
-def test_options_pass_over_what_no_kernel_serves(name, option, start, current_model, kgen):
-    current_model(name).config.save_pretrained(".")
-    assert kgen("init", "--model", "config.json", option).exit_code == 0
-    assert any(each.startswith(start) for each in names())

@@ -5,6 +5,7 @@ import runpy
 
 import pytest
 import torch
+from current_models import slow_except
 from generating import GREEDY, step_count, transformers
 from ranks import run_ranks
 from support import ROOT, import_peer
@@ -71,12 +72,22 @@ def test_float32_weights_under_autocast_are_never_stale(model_type, tiny_model, 
     assert step_count(patch, layers=1) == 2 and not patch.fallbacks
 
 
-def test_a_router_keeps_its_norm_under_autocast(current_model, device):
-    model = current_model("glm4_moe")
+@pytest.mark.parametrize("name", slow_except("glm4_moe", "gemma4_text small", "nemotron_h"))
+def test_the_current_models_take_the_loop_under_autocast(name, current_model, device):
+    model = current_model(name)
     options = {"input_ids": torch.tensor([[7, 11, 3]], device=device)}
     expected, patch = scores_of(model, options), kgen.patch(model)
     assert (scores_of(model, options) - expected).norm() <= 0.03 * expected.norm()
-    assert any(name.startswith("router") for name in patch.calls) and not patch.fallbacks
+    assert any(each.startswith("prefill") for each in patch.calls) and not patch.fallbacks
+
+
+def test_a_call_under_autocast_says_why_it_gets_no_pages(tiny_model, device):
+    dynamic = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}
+    model = tiny_model("qwen3", rope_parameters=dynamic, **SMALL)
+    patch = kgen.patch(model, training=True)
+    scores_of(model, {"input_ids": torch.tensor([[7, 11, 3]], device=device)})
+    assert "1 since no graph can hold its rotary embedding" in str(patch)
+    assert "must compute in" not in str(patch)
 
 
 def test_a_rollout_shares_the_rounding_errors_of_the_trainers_forward(tiny_model, device):

@@ -304,7 +304,7 @@ def test_init_assumes_the_cap_that_transformers_does(model_type, kgen):
 
 @pytest.mark.parametrize(
     ("model_type", "options", "word"),
-    [("llama", ["--tp", 2], "--tp"), ("mixtral", [], "experts"), ("gpt2", [], "gpt2")],
+    [("llama", ["--tp", 2], "--tp"), ("gpt2", [], "gpt2")],
 )
 def test_init_refuses_what_it_cannot_train(model_type, options, word, kgen):
     Path("config.json").write_text(json.dumps({"model_type": model_type}))

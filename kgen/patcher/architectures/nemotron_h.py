@@ -6,7 +6,7 @@ from typing import Any
 from .. import probes
 from ..decoder import Decoder
 from ..ffn.experts import Experts
-from ..ffn.routed import RoutedMixture
+from ..ffn.latent_experts import LatentMixture
 from ..ffn.router import TopKRouter
 from ..ffn.ungated import Mlp
 from ..layer import Branch
@@ -36,7 +36,7 @@ PARTS = {
     "NemotronHMLP": Mlp(),
     "NemotronHTopkRouter": TopKRouter(),
     "NemotronHExperts": Experts(),
-    "NemotronHMoE": RoutedMixture(identities=("fc1_latent_proj", "fc2_latent_proj")),
+    "NemotronHMoE": LatentMixture(),
     "NemotronHBlock": SingleBranchLayer(BRANCH, BRANCH),
     "NemotronHForCausalLM": Decoder(embedding="embeddings", final_norm="norm_f"),
 }

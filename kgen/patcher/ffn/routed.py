@@ -1,11 +1,9 @@
 """A mixture of experts whose router has a kernel of its own."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
 
 from .. import probes
 from ..errors import UnsupportedError
@@ -26,7 +24,8 @@ class RoutedExperts:
         if sharded.ranks(binder) > 1:
             raise UnsupportedError("the kernels of experts take no shards")
         self._part, self._top_k = binder.bind(Experts), router.top_k
-        entry = self._part.entry(router.n, router.k, router.top_k) | self._part.parameters
+        self.width = self._part.shapes[1][1]
+        entry = self._part.entry(router.n, self.width, router.top_k) | self._part.parameters
         self._kernel = binder.kernel(**entry, routing="given")
 
     def __call__(self, launch: Launch, experts: Any, routed: Any, residual: Any = None) -> Any:
@@ -46,7 +45,6 @@ class RoutedMixture(FeedForward):
 
     router: str = "gate"
     shared: str | None = "shared_experts"  # which every token takes
-    identities: Sequence[str] = ()  # modules that have to do nothing
     returns_scores: bool = False  # after its result
 
     def bind(self, binder: Binder, norm: RMSNorm | None, alpha: float | None) -> None:
@@ -56,10 +54,6 @@ class RoutedMixture(FeedForward):
         self._experts, self._shared = RoutedExperts(binder["experts"], self._router), None
         if self.shared:
             self._shared = binder[self.shared].bind(FeedForward, None, alpha)  # type: ignore[type-abstract]
-        for name in self.identities:
-            if type(binder[name].module) is not nn.Identity:
-                raise UnsupportedError(f"no kernel has its {name}")
-            binder[name].claim()
 
     def forward(self, launch: Launch, mlp: Any, x: torch.Tensor, norm: Any, residual: Any) -> Any:
         """A shared expert comes after the router, so that its weights load during the choice."""
@@ -89,15 +83,21 @@ class RoutedMixture(FeedForward):
     def probe(self, mlp: Any) -> None:
         """Its logits stay small, since scores that saturate would tie."""
         router, experts = self._router, Formula(self._router.n, {})
-        given = {name: probes.unseen(nn.Identity()) for name in self.identities}
-        given[self.router] = gate = probes.small(getattr(mlp, self.router))
+        gate = probes.small(getattr(mlp, self.router))
+        given = self.stand_ins() | {self.router: gate}
         twin = probes.small(mlp, **given, experts=experts, input_size=HIDDEN)
         for x, gain in probes.trials(twin):
             gate._parameters["weight"] = probes.random(router.n, HIDDEN) / (3 * gain)
             logits = torch.nn.functional.linear(x, gate.weight, tensor(gate, "bias")).flatten(0, 1)
-            y = experts(x.flatten(0, 1), *router.formula(logits, *router.bias_of(twin))).view(
-                x.shape
-            )
+            choice = router.formula(logits, *router.bias_of(twin))
+            y = self.mix_unfused(twin, x.flatten(0, 1), *choice).view(x.shape)
             y = y + getattr(twin, self.shared)(x) if self.shared else y
             got = twin(x.clone())
             probes.require_close("its result", got[0] if self.returns_scores else got, y)
+
+    def stand_ins(self) -> dict[str, Any]:
+        """For the probe: those of its further modules that a Marker cannot stand for."""
+        return {}
+
+    def mix_unfused(self, mlp: Any, x: torch.Tensor, *choice: torch.Tensor) -> Any:
+        return mlp.experts(x, *choice)

@@ -70,9 +70,11 @@ class GemmaDecoder(Decoder):
         return ids
 
     def _layer_inputs(self, launch: Launch, backbone: Any, ids: Any, x: torch.Tensor) -> Any:
+        weight = backbone.per_layer_projection_norm.weight
+        x = x.to(weight.dtype)  # it is float32 under autocast
         own = (backbone.embed_tokens_per_layer(ids), self._projection(launch, backbone, x))
         embedded, projected = (each.to(x.dtype).unflatten(1, (-1, self._width)) for each in own)
-        summed = launch(self._norm, projected, embedded, backbone.per_layer_projection_norm.weight)
+        summed = launch(self._norm, projected, embedded, weight)
         return summed.mul_(backbone.per_layer_input_scale).flatten(1)
 
     def stand_ins(self, backbone: Any) -> dict[str, Any]:

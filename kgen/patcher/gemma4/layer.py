@@ -59,25 +59,40 @@ class GemmaLayer(Layer):
 
     def finish(self, launch: Launch, layer: Any, x: torch.Tensor, mixed: Any, *own: Any) -> Any:
         x = self.add_mixed(launch, layer, mixed, x)
-        y = self._feed_forward(launch, layer, x)
+        y = self._feed_forward(launch, layer, x, x)
         if self._has_input:
             after = str(self.ffn_branch.after)
             x = launch(self._adds[after], y, x, weight_of(layer, after))
-            gate = self._gate(launch, layer, x)
-            gate = layer.act_fn(gate) if self._gate.adapters else gate
-            y = self._projection(launch, layer, gate.mul_(own[0]))
-        return launch(
-            self._scaled, y, x, weight_of(layer, self._last), tensor(layer, "layer_scalar")
-        )
+            y = self._gated_input(launch, layer, x, *own)
+        weights = weight_of(layer, self._last), tensor(layer, "layer_scalar")
+        return launch(self._scaled, y, x, *weights)
 
-    def _feed_forward(self, launch: Launch, layer: Any, x: torch.Tensor) -> Any:
+    def finish_in_float32(
+        self, launch: Launch, layer: Any, residual: Any, mixed: Any, *own: Any
+    ) -> None:
+        after, zeros = str(self.ffn_branch.after), residual.zeros
+        residual.add(self.add_mixed(launch, layer, mixed, zeros))
+        to_route = residual.rounded() if self._has_experts else None
+        y = self._feed_forward(launch, layer, residual.ffn_input(), to_route)
+        if self._has_input:
+            residual.add(launch(self._adds[after], y, zeros, weight_of(layer, after)))
+            y = self._gated_input(launch, layer, residual.rounded(), *own)
+        weights = weight_of(layer, self._last), tensor(layer, "layer_scalar")
+        residual.x.mul_(residual.layer.layer_scalar)
+        residual.add(launch(self._scaled, y, zeros, *weights))
+
+    def _gated_input(self, launch: Launch, layer: Any, x: torch.Tensor, own: torch.Tensor) -> Any:
+        gate = self._gate(launch, layer, x)
+        gate = layer.act_fn(gate) if self._gate.adapters else gate
+        return self._projection(launch, layer, gate.mul_(own))
+
+    def _feed_forward(self, launch: Launch, layer: Any, x: torch.Tensor, to_route: Any) -> Any:
         """The MLP comes after the router, so that its weights load during the choice."""
         children, norm = layer._modules, weight_of(layer, self.ffn_branch.before)
         if not self._has_experts:
             return self.ffn.forward(launch, children["mlp"], x, norm, None)
-        routed = self._router.route(
-            launch, layer, children["router"], x, weight_of(layer, _BEFORE_EXPERTS)
-        )
+        experts_norm = weight_of(layer, _BEFORE_EXPERTS)
+        routed = self._router.route(launch, layer, children["router"], to_route, experts_norm)
         dense = self.ffn.forward(launch, children["mlp"], x, norm, None)
         dense = launch(self._norms[0], dense, weight_of(layer, _AFTER_MLP))
         sparse = self._experts(launch, children["experts"], routed)

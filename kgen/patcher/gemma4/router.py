@@ -11,7 +11,7 @@ from ..ffn.router import TopKRouter
 from ..kernels import Launch
 from ..linear import Linear
 from ..norm import RMSNorm
-from ..parts import Binder, tensor
+from ..parts import Binder, Part, tensor
 from ..probes import HIDDEN
 
 
@@ -21,30 +21,29 @@ class GemmaRouter(TopKRouter):
 
     def bind(self, binder: Binder) -> None:
         module, linear = binder.module, binder["proj"].bind(Linear)
-        if type(linear) is not Linear or linear.has_bias or module.proj._modules:
+        if type(linear) is not Linear or linear.has_bias:
             raise UnsupportedError("its router is not one plain weight")
         binder.claim("scalar_root_size", weights=["scale", "per_expert_scale"])
-        self.scoring, self.choice_bias, self.eps = (
-            "softmax",
-            "",
-            binder["norm"].bind(RMSNorm, False).eps,
-        )
+        norm, alpha = binder["norm"].bind(RMSNorm, False), float(f"{module.scalar_root_size:.8g}")
+        self.scoring, self.choice_bias, self.eps = "softmax", "", norm.eps
         self.top_k, self.n, self.k = module.config.top_k_experts, linear.n, linear.k
-        self.parameters = {
-            "input_scales": True,
-            "alpha": float(f"{module.scalar_root_size:.8g}"),
-            "scale": 1.0,
-        }
+        self.parameters = {"input_scales": True, "alpha": alpha, "scale": 1.0}
         self.parameters |= dict.fromkeys(("round_logits", "renormalize", "expert_scales"), True)
+        self._lora: Any = None
+        if "lora" in module.proj._modules:
+            own = (binder, ["proj"], [self.n], norm, None, alpha)
+            self._lora = binder["proj.lora"].bind(Part, *own)
 
     def fallback_reason(self, module: Any) -> str | None:
         return None if module.config.top_k_experts == self.top_k else "top_k_experts was changed"
 
     def route(self, launch: Launch, parent: Any, module: Any, x: Any, norm: Any) -> Any:
-        weights = tensor(module._modules["proj"], "weight"), tensor(module, "scale")
-        x, logits = launch(self._kernel, x, norm, *weights)
+        linear, scale = module._modules["proj"], tensor(module, "scale")
+        normalized, logits = launch(self._kernel, x, norm, tensor(linear, "weight"), scale)
+        if self._lora:
+            logits = self._lora.add(launch, [linear], x, logits.to(x.dtype), scale).float()
         factors = tensor(module, "per_expert_scale")
-        return x, *launch(self._kernel, logits, factors, entry_point="choose")
+        return normalized, *launch(self._kernel, logits, factors, entry_point="choose")
 
     def probe(self, module: Any) -> None:
         linear, scale = probes.Linear(HIDDEN, self.n, bias=False), probes.random(HIDDEN)

@@ -51,6 +51,9 @@ class LatentAttention(Attention):
         entry |= {"rope_dim": self.rotary_dim, "value_dim": self.value_dim, "eps": latent_norm.eps}
         entry |= {"rope": "pairs" if self.interleaves else "halves", "early_loads": True}
         entry |= {"query_scales": True} if self.query_scales else {}
+        if adapter := module.kv_b_proj._modules.get("lora"):
+            dtype = str(adapter.dtype).removeprefix("torch.")
+            entry |= {"lora_rank": len(adapter.A), "lora_dtype": dtype}
         self.step = binder.kernel("latent_attention", "a decode step", True, **entry)
 
     def bind_rope(self, binder: Binder, hidden: int, heads: int, kv_heads: int) -> dict[str, Any]:
@@ -64,7 +67,7 @@ class LatentAttention(Attention):
             self._q_up = Projection(binder, "q_b_proj", norm=binder["q_a_layernorm"].bind(RMSNorm))
         self._kv_up = Projection(binder, "kv_b_proj", early_loads=False)
         self._o, self.hidden = Projection(binder, self.out, alpha=alpha), self._down.k
-        if type(up := self._kv_up.linear) is not Linear or up.has_bias or self._kv_up.adapters:
+        if type(up := self._kv_up.linear) is not Linear or up.has_bias:
             raise UnsupportedError("a step needs its kv_b_proj as one plain weight")
         queries = self._q_up.n if self._q_up else self._down.widths[0]
         per_head = (self.head_dim, self.nope_dim + self.value_dim, self.value_dim)
@@ -91,7 +94,7 @@ class LatentAttention(Attention):
         if past is not None:
             held = (*(each[:, 0] for each in cache.tensors), past.starts[0], past.lengths)
             turn = (past.entries, *[table.flatten(0, 1) for table in tables])
-            return launch(self.step, *qkv, *held, *turn, *self.weights(module), module.scaling)
+            return launch(self.step, *qkv, *held, *turn, *self.step_operands(module))
         q, kv = (each.unflatten(0, (batch.sequences, -1)) for each in qkv)
         batch.clear_padding(kv)
         q, *entries = self.prepared(launch, module, (q, kv), *tables)
@@ -117,7 +120,7 @@ class LatentAttention(Attention):
         return _joined(k, keys.expand(*k.shape[:-1], -1)), v
 
     def up(self, launch: Launch, module: Any, latents: torch.Tensor) -> Any:
-        return self._kv_up(launch, module, latents)
+        return self._kv_up(launch, module, latents.flatten(0, -2)).unflatten(0, latents.shape[:-1])
 
     def attend_in_torch(self, module: Any, *heads: torch.Tensor) -> torch.Tensor:
         """From `[sequences, tokens, heads, ...]` to a row for each token."""
@@ -127,6 +130,12 @@ class LatentAttention(Attention):
 
     def weights(self, module: Any) -> list[torch.Tensor]:
         return [tensor(module._modules[name], "weight") for name in ("kv_a_layernorm", "kv_b_proj")]
+
+    def step_operands(self, module: Any) -> list[Any]:
+        """The last arguments of a step's kernel."""
+        adapter = module._modules["kv_b_proj"]._modules.get("lora")
+        lora = () if adapter is None else (*adapter._parameters.values(), adapter.scale)
+        return [*self.weights(module), module.scaling, *lora]
 
 
 def _joined(*parts: torch.Tensor) -> torch.Tensor:

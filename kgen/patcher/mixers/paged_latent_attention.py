@@ -29,7 +29,7 @@ class Paged(PagedKV):
         table, tables = batch.page_tables[self.paging(settings)], batch.tables[settings.positions]
         if batch.starts is None:
             held = (*(each[:, :, 0] for each in pages.tensors), table, batch.lengths, batch.rows)
-            return launch(self._step, *qkv, *held, *tables, *mixer.weights(module), module.scaling)
+            return launch(self._step, *qkv, *held, *tables, *mixer.step_operands(module))
 
         q, *entries = mixer.prepared(launch, module, qkv, *tables)
         self.store(pages, table, batch, *entries)

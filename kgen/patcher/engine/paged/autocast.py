@@ -9,6 +9,7 @@ from ...decoder import Decoder
 from ...errors import UnsupportedError
 from ...kernels import Launch, request
 from ...layer import Layer, weight_of
+from ...mixers.none import NoMixer
 from ...norm import RMSNorm
 from ...parts import Binder
 from .. import Snapshot
@@ -44,7 +45,8 @@ class CastDecoder(PagedDecoder):
 def _without_norms(source: Layer, binder: Binder) -> tuple[Layer, list[_Norm | None]]:
     """The layer bound anew, and the norm that must now run before each of its branches."""
     kind, layer = type(source), copy.copy(source)
-    if (kind.forward, kind.finish) != (Layer.forward, Layer.finish):
+    finishing = next(vars(each) for each in kind.__mro__ if "finish" in vars(each))
+    if kind.forward is not Layer.forward or "finish_in_float32" not in finishing:
         raise UnsupportedError(f"its {kind.__name__} has no float32 form")
     first, second = (
         _Norm(name, request(**binder[name].bind(RMSNorm).entry, weight_dtype="float32"))
@@ -87,22 +89,46 @@ class Cast:
 
 class _Float32Layer:
     def __init__(self, layer: Layer, norms: list[_Norm | None], source: Any, dtype: Any) -> None:
-        """`source` is the layer's module, whose norms have their float32 weights."""
-        self._layer, self._norms, self._source, self._dtype = layer, norms, source, dtype
-        self.has_state = layer.has_state
+        """`source` is the layer's module, with its float32 weights."""
+        self._layer, self._context, self.has_state = layer, (source, norms, dtype), layer.has_state
 
-    def forward(self, launch: Launch, module: Any, x: Any, state: Any, batch: Any) -> Any:
-        def rounded(norm: _Norm | None) -> Any:
-            if norm is None:
-                return x.to(self._dtype)
-            return launch(norm.kernel, x, weight_of(self._source, norm.name))
+    def forward(
+        self, launch: Launch, module: Any, x: Any, state: Any, batch: Any, *own: Any
+    ) -> Any:
+        layer, residual, mixed = self._layer, Residual(x, launch, *self._context), None
+        if not isinstance(layer.mixer, NoMixer):
+            projected = layer.project(launch, module, residual.mixer_input())
+            mixed = layer.mixer.mix(launch, layer.mixer_of(module), projected, state, batch)
+        layer.finish_in_float32(launch, module, residual, mixed, *own)
+        return residual.x
 
-        layer, (first, second) = self._layer, self._norms
-        zeros = torch.zeros_like(x, dtype=self._dtype)  # for the residual that the kernels add
-        projected = layer.project(launch, module, rounded(first))
-        mixed = layer.mixer.mix(launch, layer.mixer_of(module), projected, state, batch)
-        x += layer.add_mixed(launch, module, mixed, zeros)
-        return x.add_(layer.add_ffn(launch, module, rounded(second), zeros))
+
+class Residual:
+    """The float32 stream on its way through one layer."""
+
+    def __init__(
+        self, x: torch.Tensor, launch: Launch, layer: Any, norms: list[_Norm | None], dtype: Any
+    ) -> None:
+        self.x, self.layer, self._launch, self._norms = x, layer, launch, norms
+        self.zeros = torch.zeros_like(x, dtype=dtype)  # for the kernels that add a residual
+
+    def add(self, branch: torch.Tensor) -> None:
+        self.x += branch
+
+    def mixer_input(self) -> torch.Tensor:
+        return self._after(self._norms[0])
+
+    def ffn_input(self) -> torch.Tensor:
+        return self._after(self._norms[1])
+
+    def rounded(self) -> torch.Tensor:
+        return self.x.to(self.zeros.dtype)
+
+    def _after(self, norm: _Norm | None) -> torch.Tensor:
+        if norm is None:
+            return self.rounded()
+        y: torch.Tensor = self._launch(norm.kernel, self.x, weight_of(self.layer, norm.name))
+        return y
 
 
 def _twin(module: Any, copies: dict[int, torch.Tensor], twins: dict[int, Any]) -> Any:

@@ -73,13 +73,17 @@ class Steps:
         if not self._is_declined and input_ids.shape[1] != self.restart:
             reason = self._take_over(len(input_ids), self.max_length - input_ids.shape[1])
             if reason is not None:
-                self._is_declined = True
-                self.patch.count_fallback(self.model, reason)
+                self.decline(reason)
         if self._session is not None:
             return self._for_callbacks(self._step(self._session, input_ids))
         prepare = self.model.prepare_inputs_for_generation
         inputs = prepare(input_ids, next_sequence_length=1, **self.keywords)
         return self._forward(partial(self.model, **inputs, return_dict=True))
+
+    def decline(self, reason: str) -> None:
+        """The model's own forward takes the steps from here on."""
+        self._is_declined = True
+        self.patch.count_fallback(self.model, reason)
 
     def drop(self, finished: torch.Tensor) -> bool:
         """Whether these rows get no more logits."""

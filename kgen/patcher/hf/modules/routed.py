@@ -25,7 +25,7 @@ class ChosenExperts(Swap):
     def __init__(self, router: Any, module: Any, context: Context) -> None:
         binder, chooser = context.binder(module, ranks=1), context.binder(router).bind(TopKRouter)
         self._experts, self._binding = RoutedExperts(binder, chooser), binder.binding
-        self._widths = (chooser.k, chooser.top_k, chooser.top_k)
+        self._widths = (self._experts.width, chooser.top_k, chooser.top_k)
         weights, others = self._binding.tensors(module)
         context.require_plain(weights + others)
         self.watch = context.watch(module, self._binding)

@@ -34,7 +34,11 @@ class PagedGenerate(Generate):
     def _loop(self, steps: Steps, sampler: Sampler, *call: Any) -> Any:
         input_ids, criteria, config, _ = call
         rows = prompts.unpadded(steps, input_ids, config)
-        if rows is None or isinstance(found := self._paged.snapshot(steps.snapshot), str):
+        if rows is None:
+            return super()._loop(steps, sampler, *call)
+        if isinstance(found := self._paged.snapshot(steps.snapshot), str):
+            if steps.snapshot.dtype != steps.snapshot.like.dtype:  # only pages serve autocast
+                steps.decline(found)
             return super()._loop(steps, sampler, *call)
         own = PagedSampler(sampler)
         paged: Any = PagedSteps(steps, *found, self._rebinder.bound, rows, own, criteria, config)
