@@ -136,6 +136,20 @@ def tiny_multimodal(device):
 
 
 @pytest.fixture
+def tokenizer():
+    """Of one character for each token."""
+    transformers = pytest.importorskip("transformers")
+
+    from tokenizers import Tokenizer, decoders, models
+
+    vocabulary = {"<pad>": 0, "<end>": 1} | {chr(30 + token): token for token in range(2, 96)}
+    characters = Tokenizer(models.BPE(vocabulary, []))
+    characters.decoder = decoders.Fuse()
+    special = {"pad_token": "<pad>", "eos_token": "<end>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=characters, **special)
+
+
+@pytest.fixture
 def launches(monkeypatch):
     """Counts, by family, the launches of generated kernels that are loaded from here on."""
     counts = Counter()

@@ -6,7 +6,7 @@ import runpy
 import pytest
 import torch
 from current_models import slow_except
-from generating import GREEDY, step_count, transformers
+from generating import GREEDY, step_count
 from ranks import run_ranks
 from support import ROOT, import_peer
 
@@ -14,17 +14,6 @@ import kgen
 
 SCRIPT = str(ROOT / "docs/examples/grpo.py")
 SMALL = {"num_hidden_layers": 1, "intermediate_size": 64}
-
-
-@pytest.fixture
-def tokenizer():
-    from tokenizers import Tokenizer, decoders, models
-
-    vocabulary = {"<pad>": 0, "<end>": 1} | {chr(30 + token): token for token in range(2, 96)}
-    characters = Tokenizer(models.BPE(vocabulary, []))
-    characters.decoder = decoders.Fuse()
-    special = {"pad_token": "<pad>", "eos_token": "<end>"}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=characters, **special)
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["all weights", "lora"])

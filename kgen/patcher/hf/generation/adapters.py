@@ -77,6 +77,8 @@ def _live(layer: Any) -> list[str]:
 
 def _with_adapter(layer: Any) -> Any:
     (name, *others), base = _live(layer), layer._modules["base_layer"]
+    if type(layer).__name__ == "ParamWrapper":
+        raise UnsupportedError("an adapter that is not merged is on its experts or its router")
     if type(layer).__name__ != "Linear" or base._modules or layer.fan_in_fan_out:
         raise UnsupportedError("an adapter that is not merged is on no linear layer")
     if others:
