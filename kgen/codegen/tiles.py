@@ -9,7 +9,7 @@ from kgen.codegen import matching, templating
 from kgen.codegen.tunings import Tuning, Tunings
 from kgen.kit import fields
 from kgen.kit.buckets import Bucket, Limit
-from kgen.kit.errors import KgenError, within
+from kgen.kit.errors import UnfitTileError, within
 from kgen.kit.family import Stage
 from kgen.kit.targets import PORTABLE, Target
 from kgen.specs.spec import Spec
@@ -66,7 +66,7 @@ class Chooser:
             choice = dataclasses.replace(choice, tile=pinned, origin="pinned")
         if reason := stage.why_invalid(choice.tile, target):
             tile = f"{describe(choice.tile)} ({choice.origin})"
-            raise KgenError(f"tile: {tile} does not fit {target.name}: {reason}")
+            raise UnfitTileError(f"tile: {tile} does not fit {target.name}: {reason}")
         return choice
 
     def _tuned(

@@ -13,13 +13,17 @@ class KgenError(ValueError):
     """A mistake in the user's input, described in one line."""
 
 
+class UnfitTileError(KgenError):
+    """The parameters are valid, but a GPU cannot run them with their tile."""
+
+
 @contextmanager
 def within(place: object) -> Iterator[None]:
     """Prefix any KgenError with the place where it arose."""
     try:
         yield
     except KgenError as error:
-        raise KgenError(f"{place}: {error}") from None
+        raise type(error)(f"{place}: {error}") from None
 
 
 def quote(value: object) -> str:

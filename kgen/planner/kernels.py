@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kgen.codegen import tiles
 from kgen.kit.dtypes import DType
 from kgen.kit.errors import KgenError, quote, within
 from kgen.patcher.decoder import Decoder
@@ -142,7 +143,9 @@ class _DryRun(Context):
         is_implied = dict.fromkeys(("weight_dtype", "out_dtype"), parameters["dtype"])
         kept = {k: v for k, v in parameters.items() if is_implied.get(k, ...) != v}
         try:
-            name = spec.parse(keys := {"family": family, **kept}, root=self._root).name
+            kernel = spec.parse(keys := {"family": family, **kept}, root=self._root)
+            if (name := kernel.name) not in self.keys:
+                tiles.choose(kernel, {})  # or only `render` would find that none fits
         except KgenError as error:
             self.errors.append(f"needs a kernel that {family} cannot give: {error}")
             raise UnsupportedError(self.errors[-1]) from None

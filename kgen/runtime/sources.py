@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from kgen.kit import fields, files
-from kgen.kit.errors import KgenError, within
+from kgen.kit.errors import KgenError, UnfitTileError, within
 from kgen.patcher.errors import UnsupportedError
 from kgen.patcher.kernels import FREE_PARAMETERS, Found
 from kgen.runtime import loader
@@ -24,7 +24,11 @@ class JustInTime:
         self._root = project_root(Path.cwd())
 
     def find(self, family: str, **parameters: Any) -> Found:
-        name, module = _wanted(family, parameters, self._root).name, jit(family, **parameters)
+        name = _wanted(family, parameters, self._root).name
+        try:
+            module = jit(family, **parameters)
+        except UnfitTileError as error:
+            raise UnsupportedError(f"outside what {family} can do: {error}") from None
         return Found(name, module.run, module)
 
 

@@ -9,6 +9,7 @@ VARIANTS = {
     "Nemotron": SMALL | {"early_loads": True},
     "Granite": SMALL | {"heads": 3, "groups": 1, "state_size": 64, "taps": 3, "dtype": "fp16"},
     "float32": SMALL | {"head_dim": 64, "norm_groups": 1, "conv_bias": False, "dtype": "fp32"},
+    "the largest state": SMALL | {"heads": 2, "head_dim": 64, "state_size": 256},
 }
 # Each has its case, and the edit.
 MUTANTS = {
@@ -33,6 +34,12 @@ MUTANTS = {
 @pytest.mark.parametrize("entry", VARIANTS.values(), ids=VARIANTS)
 def test_verifies(entry, write_kernel, assert_verifies):
     assert_verifies(write_kernel(**entry))
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_the_largest_sizes_render(dtype, write_kernel):
+    largest = SMALL | {"head_dim": 128, "state_size": 256, "dtype": dtype}
+    assert write_kernel(**largest).path.exists()
 
 
 @pytest.mark.kernels

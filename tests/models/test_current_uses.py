@@ -9,6 +9,7 @@ import pytest
 import torch
 from current_models import CONFIGS, slow_except
 from generating import EVERYTHING, GREEDY, assert_same_scores, left_padded, transformers
+from support import assert_refused
 
 import kgen as library
 
@@ -99,6 +100,19 @@ def test_a_folder_rolls_out_and_trains_under_autocast(name, current_model, kgen,
     torch.testing.assert_close(loss, expected, rtol=0.02, atol=0)
     assert steps(patch) and any("backward" in each for each in patch.calls), str(patch)
     assert not patch.fallbacks, str(patch)
+
+
+@pytest.mark.usefixtures("no_gradients")
+def test_float32_heads_of_512_are_served_only_under_autocast(current_model, kgen, device):
+    (model := current_model("gemma4_text", global_head_dim=512)).config.save_pretrained("model")
+    assert_refused(kgen("init", "--model", "model", "--dtype", "fp32"), "shared memory")
+    ids = torch.tensor([[5, 9]], device=device)
+    expected, patch = model.generate(ids, max_new_tokens=2), library.patch(model, training=True)
+    assert "shared memory" in patch.left["generate"]
+    assert torch.equal(model.generate(ids, max_new_tokens=2), expected) and not steps(patch)
+    with torch.autocast(device, torch.bfloat16):
+        model.generate(ids, max_new_tokens=2)
+    assert steps(patch) == 2
 
 
 @pytest.mark.usefixtures("no_gradients", "small_pages")

@@ -48,8 +48,8 @@ class MambaParameters(Recurrent):
 
     @property
     def chunk(self) -> int:
-        """Without tensor cores, a longer chunk only adds arithmetic."""
-        return 16 if self.dtype is DType.FLOAT32 else 64
+        """Without tensor cores, a longer one only adds arithmetic. B and C must fit on any GPU."""
+        return 16 if self.dtype is DType.FLOAT32 else min(64, 8192 // self.state_size)
 
     @property
     def sizes(self) -> dict[str, int]:
