@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from current_models import CONFIGS
+from current_models import CONFIGS, slow_except
 from generating import (
     EVERYTHING,
     GREEDY,
@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 import kgen as library
 from kgen.patcher.engine import session
+from kgen.patcher.engine.paged import scheduler
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
@@ -92,3 +93,14 @@ def test_each_way_of_generating(name, pair, ids, device, monkeypatch, small_page
     with tokens_in_forwards() as sizes:
         assert_same_scores(model, plain, many | {"stopping_criteria": [EndsAt(21, 21, 21)]})
     assert sizes[:2] == [20, 3]
+
+
+@pytest.mark.parametrize("name", slow_except("gemma4_text small"))
+def test_a_prefills_chunk_in_which_no_prompt_ends(name, pair, device, monkeypatch, small_pages):
+    monkeypatch.setattr(scheduler, "CHUNK", 5)
+    model, _, plain = pair(name)
+    with tokens_in_forwards() as sizes:
+        assert_same_scores(
+            model, plain, left_padded([range(1, 8), [5]], device) | {"max_new_tokens": 1}
+        )
+    assert sizes == [5, 3]

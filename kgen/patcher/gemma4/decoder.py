@@ -58,6 +58,8 @@ class GemmaDecoder(Decoder):
             if not (layer.has_state or is_cut):
                 inputs = inputs if inputs is None else batch.last_tokens(inputs)
                 x, batch, is_cut = batch.last_tokens(x), _as_step(batch), True
+                if not len(x):  # no prompt ends in this chunk
+                    return x
             own = [] if inputs is None else [inputs.narrow(1, index * self._width, self._width)]
             x = layer.forward(launch, module, x, states[self._states[index]], batch, *own)
         return batch.last_tokens(x)
