@@ -9,6 +9,7 @@ from support import assert_keeps_its_contract, assert_passes_ruff, assert_refuse
 QKV = {"family": "lora", "k": 600, "rank": 5, "adapters": 3, "weight_dtype": "fp32"}
 QKV |= {"prologue": "rmsnorm", "weight_offset": 1}
 GATED = {"family": "lora", "k": 64, "rank": 16, "adapters": 2, "epilogue": "gelu_tanh_mul"}
+PADDED = {"family": "lora", "k": 64, "rank": 8}
 ONE = {"family": "lora", "k": 14336, "rank": 64, "dtype": "fp16"}
 MUTANTS = {
     "one scale for all": Mutant(QKV, {"(scale0, scale1, scale2)": "(scale0,) * 3"}, "error"),
@@ -18,13 +19,13 @@ MUTANTS = {
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("entry", [QKV, GATED], ids=["q, k and v", "gated"])
+@pytest.mark.parametrize("entry", [QKV, GATED, PADDED], ids=["q, k and v", "gated", "rank 8"])
 def test_keeps_its_contract(entry, write_kernel, device):
     assert_keeps_its_contract(write_kernel(**entry), device)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("entry", [QKV, GATED, ONE, QKV | {"dtype": "fp32"}])
+@pytest.mark.parametrize("entry", [QKV, GATED, PADDED, ONE, QKV | {"dtype": "fp32"}])
 def test_verifies(entry, write_kernel, assert_verifies):
     assert_verifies(write_kernel(**entry))
 
