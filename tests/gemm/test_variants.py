@@ -55,6 +55,11 @@ def test_ragged_sizes_verify(write_kernel, assert_verifies):
 
 
 @pytest.mark.slow
+def test_a_residual_fits_on_every_gpu_where_k_is_one_step(write_kernel, assert_verifies):
+    assert_verifies(write_kernel("gemm", n=64, k=32, dtype="bf16", epilogue="add"))
+
+
+@pytest.mark.slow
 def test_a_decode_steps_product_verifies(write_kernel, assert_verifies):
     entry = {"n": 40, "k": 72, "dtype": "bf16", "prologue": "rmsnorm", "early_loads": True}
     assert_verifies(write_kernel("gemm", **entry))

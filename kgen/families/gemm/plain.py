@@ -22,7 +22,8 @@ class PlainTiles:
             return self._tile(64, 64, 128, num_stages=3)
         if self._rows <= 16:
             return self._tile(16, 64, 256, num_stages=3)
-        if self._rows <= 128 or p.dtype.itemsize == 4 or not p.aligned:
+        # If K is one step, AMD's compiler holds a residual in shared memory beside the operands.
+        if self._rows <= 128 or p.dtype.itemsize == 4 or not p.aligned or p.k <= 32:
             return self._tile(64, 64, 128, num_stages=3)
         return self._tile(128, 128, 64, num_stages=4)
 
