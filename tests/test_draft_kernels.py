@@ -40,3 +40,8 @@ def test_a_case_tells(entry, case, old, new, write_kernel, device):
     kernel = write_kernel(**entry, drafts=True)
     assert_passes_ruff(kernel.path)
     assert_a_case_tells(kernel, device, case, old, new)
+
+
+def test_the_delta_nets_steps_compile_for_every_gpu(write_kernel, assert_verifies):
+    """It is not marked `kernels`, so CI does this on the oldest Triton too."""
+    assert_verifies(write_kernel(**DELTA_NET, drafts=True), only="steps: normal")

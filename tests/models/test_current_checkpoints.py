@@ -44,6 +44,7 @@ SLOW_CHECKPOINTS = {
         "mistral4": LATENT,
         "muse_glimmer": {},
         "nemotron_h": {},
+        "nemotron_h latent": {},
     }.items()
     for format, make in {
         "FP8": FORMATS["ct fp8 rows"],

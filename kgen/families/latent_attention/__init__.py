@@ -27,12 +27,8 @@ class LatentAttention(Family[LatentParameters]):
         return [parameters.signature]
 
     def early_pointers(self, parameters: LatentParameters) -> Sequence[str]:
-        names = (
-            "kv_up",
-            *("A", "B") * bool(parameters.lora_rank),
-            *parameters.indices,
-            "positions",
-        )
+        weights = ("kv_up", "A", "B") if parameters.lora_rank else ("kv_up",)
+        names = (*weights, *parameters.indices, "positions")
         return [f"{name}_ptr" for name in names if parameters.early_loads]
 
     def harness(self, parameters: LatentParameters) -> "Harness":
