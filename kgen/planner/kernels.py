@@ -203,10 +203,8 @@ def _add_training(run: _DryRun, document: Document) -> None:
         if path.rpartition(".")[2] in on_stream:
             use, dtypes = "the norms of float32 weights", {"dtype": DType.FLOAT32}
         else:
-            use, dtypes = (
-                "the norms within a branch, under autocast",
-                {"weight_dtype": DType.FLOAT32},
-            )
+            use = "the norms within a branch, under autocast"
+            dtypes = {"weight_dtype": DType.FLOAT32}
             dtypes |= {"out_dtype": DType.FLOAT32} if "rounding" in run.keys[name] else {}
         run.add(f"Training: {use}", run.keys[name] | dtypes)
 

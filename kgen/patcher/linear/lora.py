@@ -20,6 +20,10 @@ class Adapter(nn.Module):
         self._parameters.update(A=A, B=B)
         self.scale, self.dtype = scale, A.dtype
 
+    def operands(self, alpha: float = 1.0) -> tuple[Any, ...]:
+        """A, B and the scale, as the kernels take them."""
+        return (*self._parameters.values(), self.scale * alpha)
+
 
 class Lora(Part):
     """The part of a projection's first adapter stands for all of them."""
@@ -59,7 +63,7 @@ class Lora(Part):
         layers: list[tuple[Any, ...]] = []
         for member, own in zip(members, y.split_with_sizes(self._widths, 1), strict=True):
             if (adapter := member._modules.get("lora")) is not None:
-                layers.append((own, *adapter._parameters.values(), adapter.scale * self._alpha))
+                layers.append((own, *adapter.operands(self._alpha)))
         if self.gates and len(layers) == 1:  # one layer has both halves
             own, A, B, scale = layers[0]
             layers = [(h, A, b, scale) for h, b in zip(own.chunk(2, 1), B.chunk(2), strict=True)]

@@ -134,7 +134,7 @@ class LatentAttention(Attention):
     def step_operands(self, module: Any) -> list[Any]:
         """The last arguments of a step's kernel."""
         adapter = module._modules["kv_b_proj"]._modules.get("lora")
-        lora = () if adapter is None else (*adapter._parameters.values(), adapter.scale)
+        lora = () if adapter is None else adapter.operands()
         return [*self.weights(module), module.scaling, *lora]
 
 
