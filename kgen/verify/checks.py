@@ -172,7 +172,7 @@ class _Executed(_Checks):
             name = f"{gluon.LAUNCHES:,} calls beside a busy stream"
             yield _Step(name, partial(self._race, size), Reach.THOROUGH)
 
-    def _race(self, size: int) -> None:
+    def _race(self, size: Size) -> None:
         module, harness = loader.load_file(self._job.kernel.path), self._harness
         case = harness.sample(harness.racing_size or harness.sample_sizes[-1])
         with loader.steered(module, self._job.tiles, size):

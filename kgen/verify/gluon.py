@@ -8,6 +8,7 @@ from types import ModuleType
 import torch
 
 from kgen.codegen import tiles
+from kgen.kit.buckets import Size
 from kgen.kit.compare import MismatchError, leaves
 from kgen.kit.harness import Call, Case, Reach
 from kgen.kit.targets import Target
@@ -17,18 +18,24 @@ LAUNCHES = 10_000
 _LARGE = 2**30
 
 
-def sizes(module: ModuleType, spec: Spec, target: Target) -> list[int]:
+def sizes(module: ModuleType, spec: Spec, target: Target) -> list[Size]:
     """For each stage that has a Gluon kernel, a size whose tile takes it."""
     found = set()
     for stage in spec.stages:
         row = getattr(module, tiles.table_name(spec, stage))[target.name]
         buckets = row if isinstance(row, list) else [(math.inf, row)]
         limits = [limit for limit, tile in buckets if getattr(tile, "gluon", False)]
-        found |= {int(min(limit, _LARGE)) for limit in limits[-1:]}
+        found |= {_largest(limit) for limit in limits[-1:]}
     return sorted(found)
 
 
-def again(cases: Iterable[Case], size: int) -> Iterator[Case]:
+def _largest(limit: float | tuple[float, ...]) -> Size:
+    if isinstance(limit, tuple):
+        return tuple(int(min(end, _LARGE)) for end in limit)
+    return int(min(limit, _LARGE))
+
+
+def again(cases: Iterable[Case], size: Size) -> Iterator[Case]:
     """Most cases have too few rows for such a tile, so they are steered to it."""
     for case in cases:
         if case.as_size is None and case.reach == Reach.ANYWHERE:

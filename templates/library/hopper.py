@@ -112,10 +112,16 @@ def _release(ring, step):
 
 
 @gluon.jit
-def _store_block(descriptor, place, buffer):
-    """Start to copy a buffer to memory, once all the warps have written it."""
+def _publish():
+    """Let TMA and the tensor cores see what all the warps have written to shared memory."""
     hopper.fence_async_shared()
     _sync_warps()
+
+
+@gluon.jit
+def _store_block(descriptor, place, buffer):
+    """Start to copy a buffer to memory."""
+    _publish()
     _tma_store(descriptor, place, buffer)
 
 

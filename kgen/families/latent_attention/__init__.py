@@ -18,7 +18,7 @@ class LatentAttention(Family[LatentParameters]):
     parameters_type = LatentParameters
     tile_types = (Tile,)
     template = "latent_attention/main.py.jinja"
-    kernel_templates = tuple(f"latent_attention/{n}.py.jinja" for n in ("attention", "projections"))
+    kernel_templates = tuple(f"latent_attention/{n}.py.jinja" for n in ("attention", "gluon", "projections"))
 
     def stages(self, parameters: LatentParameters) -> Sequence[Stage[Any]]:
         return [LatentStage(parameters)]
@@ -48,10 +48,14 @@ class LatentAttention(Family[LatentParameters]):
     ) -> Mapping[str, Any]:
         p, is_float32 = parameters, parameters.dtype.itemsize == 4
         bounds = {"pages": "len(latent_cache)", "entries": "page_table.shape[1]"}
+        attended = ("queries", "latent_cache", "rope_cache", *p.indices, "scales", "mixtures", "lses")
         return {
             "arguments": list(p.signature.arguments),
             "tensors": list(p.signature.tensors),
-            "lora_arguments": ["A", "B", "lora_scale"] * bool(p.lora_rank),
+            "attention_pointers": [f"{name}_ptr" for name in attended],
+            "lora_tensors": ["A", "B"] * bool(p.lora_rank),
+            "lora_scalars": ["lora_scale"] * bool(p.lora_rank),
+            "gluon": any(tile.gluon for tile in tiles["attention"]),
             "indices": list(p.indices),
             "bounds": bounds if p.page_size else {"capacity": "latent_cache.shape[1]"},
             "block_heads": p.block_heads,

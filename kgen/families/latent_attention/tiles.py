@@ -7,7 +7,7 @@ from itertools import product
 from kgen.families.latent_attention.parameters import LatentParameters
 from kgen.kit import fields
 from kgen.kit.buckets import Bucket
-from kgen.kit.family import Stage, num_warps_field, pdl_field
+from kgen.kit.family import Stage, gluon_field, num_warps_field, pdl_field
 from kgen.kit.targets import Target
 
 
@@ -21,6 +21,7 @@ class Tile:
     num_warps: int = num_warps_field()
     num_stages: int = fields.integer("Steps that are loaded at once.", 1, 6)
     pdl: bool = pdl_field()
+    gluon: bool = gluon_field()
 
 
 class LatentStage(Stage[Tile]):
@@ -66,6 +67,9 @@ class LatentStage(Stage[Tile]):
         p = self._parameters
         if p.page_size % tile.block_t:
             return "block_t must divide page_size"
+        is_wide = min(p.kv_rank, p.rope_dim) >= 64 and p.page_size % 64 == 0
+        if tile.gluon and not (is_wide and p.dtype.itemsize == 2):
+            return "gluon needs 16 bits, and a kv_rank, a rope_dim and a page_size that 64 divides"
         if not 16 <= tile.block_rows * tile.block_splits <= 64:
             return "block_rows * block_splits must be from 16 to 64"
         # Without a pipeline, the queries pass through before the first block does.

@@ -18,7 +18,7 @@ class PrefillAttention(Family[PrefillParameters]):
     parameters_type = PrefillParameters
     tile_types = (Tile,)
     template = "prefill_attention/main.py.jinja"
-    kernel_templates = ("prefill_attention/kernel.py.jinja",)
+    kernel_templates = ("prefill_attention/kernel.py.jinja", "prefill_attention/gluon.py.jinja")
 
     def stages(self, parameters: PrefillParameters) -> Sequence[Stage[Any]]:
         return [PrefillStage(parameters)]
@@ -46,6 +46,9 @@ class PrefillAttention(Family[PrefillParameters]):
         p = parameters
         return {
             "group": p.group,
+            "gluon": any(tile.gluon for tile in tiles["attention"]),
+            "warp_groups": 3 if p.head_dim == 64 else 2,
+            "gluon_t": 64 if p.head_dim == 256 else 128,
             "padded_dim": p.padded_dim,
             "pieces": p.padded_dim // p.value_block,
             "arguments": list(p.signature.arguments),

@@ -7,7 +7,7 @@ from itertools import product
 from kgen.families.prefill_attention.parameters import PrefillParameters
 from kgen.kit import fields
 from kgen.kit.buckets import Bucket
-from kgen.kit.family import Stage, num_warps_field
+from kgen.kit.family import Stage, gluon_field, num_warps_field
 from kgen.kit.targets import Target
 
 
@@ -17,6 +17,7 @@ class Tile:
     block_t: int = fields.power_of_two("Keys in one step.", 16, 256)
     num_warps: int = num_warps_field()
     num_stages: int = fields.integer("Depth of the pipeline of loads.", 1, 6)
+    gluon: bool = gluon_field()
 
 
 class PrefillStage(Stage[Tile]):
@@ -52,6 +53,9 @@ class PrefillStage(Stage[Tile]):
         p = self._parameters
         if tile.block_t > p.page_size:
             return f"block_t is at most page_size, {p.page_size}"
+        is_usual = p.head_dim in (64, 128, 256) and p.page_size >= 128 and p.dtype.itemsize == 2
+        if tile.gluon and not is_usual:
+            return "gluon needs 16 bits, a head_dim of 64, 128 or 256, and pages of 128 or more"
         keys = tile.block_t * (tile.num_stages // 2 + 1)
         elements = (keys + tile.block_m) * p.padded_dim + keys * p.value_block
         if (needed := elements * p.dtype.itemsize) > target.shared_memory:
