@@ -36,6 +36,11 @@ def _indices(ROWS: tl.constexpr, COLUMNS: tl.constexpr, LAYOUT: tl.constexpr):
 
 
 @gluon.jit
+def _zero_sums(WIDTH: tl.constexpr):
+    return gl.zeros((64, WIDTH), gl.float32, _sums_layout(WIDTH))
+
+
+@gluon.jit
 def _inferred(block):
     """In whichever layout its use needs, for a function that names none."""
     return gl.convert_layout(block, gl.AutoLayout())
@@ -45,7 +50,7 @@ def _inferred(block):
 def _split_columns(block, WIDTH: tl.constexpr):
     """Into blocks of at most this width, from left to right. No value leaves its thread."""
     blocks = (block,)
-    for _ in gl.static_range(3):
+    for _ in gl.static_range(4):
         if blocks[0].shape[1] > WIDTH:
             halves = ()
             for index in gl.static_range(len(blocks)):
