@@ -28,6 +28,8 @@ INT4 = PRODUCT | PINNED | {"weights": "int4"}
 LAYER = {"family": "moe", "hidden_size": 704, "intermediate_size": 320, "experts": 8, "top_k": 2}
 GPT_OSS = {"bias": True, "layout": "interleaved", "activation": "clamped_swiglu"}
 TRIMUL = {"family": "trimul"}
+LATENT = {"family": "latent_attention", "heads": 20, "nope_dim": 192, "value_dim": 256}
+PREFILL = {"family": "prefill_attention", "heads": 10, "kv_heads": 2}
 VARIANTS = {
     "AlphaFold": TRIMUL | {"dtype": "bf16", "gate": "output"},
     "incoming, biased": TRIMUL | {"dtype": "fp16", "direction": "incoming", "bias": True},
@@ -45,6 +47,12 @@ VARIANTS = {
     "MXFP4 experts": LAYER | GPT_OSS | {"weights": "mxfp4", "routing": "given"},
     "NVFP4 experts": LAYER | {"weights": "nvfp4", "activation": "relu2", "dtype": "fp16"},
     "FP8 experts": LAYER | {"weights": "fp8", "scale_rows": 64, "group_size": 0},
+    "latent, paged": LATENT | {"page_size": 128, "early_loads": True},
+    "latent, two groups of heads": LATENT | {"heads": 40, "kv_rank": 256, "dtype": "fp16"},
+    "latent with a LoRA": LATENT | {"heads": 4, "lora_rank": 8, "page_size": 64},
+    "prefill, heads of 64": PREFILL | {"head_dim": 64, "sinks": True},
+    "prefill, heads of 128": PREFILL | {"head_dim": 128, "page_size": 64, "dtype": "fp16"},
+    "prefill, heads of 256": PREFILL | {"head_dim": 256, "heads": 2, "page_size": 256},
 }
 needs_hopper = pytest.mark.skipif(
     not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0),
@@ -70,7 +78,13 @@ def test_verifies(entry, write_kernel, assert_verifies):
 @pytest.mark.kernels
 @pytest.mark.parametrize(
     ("name", "case"),
-    [("wide, output gate", "normal"), ("NVFP4", "17 rows"), ("FP8 output", "normal")],
+    [
+        ("wide, output gate", "normal"),
+        ("NVFP4", "17 rows"),
+        ("FP8 output", "normal"),
+        ("latent, paged", "normal"),
+        ("prefill, heads of 64", "a soft cap"),
+    ],
 )
 def test_without_a_gpu_it_is_compiled(name, case, write_kernel, compiler_worker):
     """The showcase and the limits of the machine code have the other main loops."""
@@ -152,6 +166,8 @@ def test_a_tuning_from_before_it_keeps_its_plain_kernel():
         (INT4 | {"weights": "fp8", "group_size": 0, "k": 1000}, "multiple of 16"),
         (LAYER, "gluon needs quantized weights"),
         (LAYER | {"weights": "int4", "act_order": True}, "without act_order"),
+        (LATENT | {"page_size": 32}, "that 64 divides"),
+        (PREFILL | {"head_dim": 96}, "a head_dim of 64, 128 or 256"),
     ],
 )
 def test_a_pin_that_it_cannot_serve_is_refused(entry, reason):

@@ -119,6 +119,8 @@ def test_the_gluon_kernels_keep_to_their_memory(write_kernel):
         write("quantized_gemm", **product, weights="int4"),
         write("quantized_gemm", **product, weights="fp8", scale_rows=128, fp8_activations=True),
         write("moe", **experts, weights="mxfp4"),
+        write("latent_attention", heads=20, page_size=64),
+        write("prefill_attention", heads=10, kv_heads=2, head_dim=128),
     ]
     assert_clean("memcheck", [kernel.path for kernel in kernels], samples=3)
 

@@ -18,7 +18,9 @@ class LatentAttention(Family[LatentParameters]):
     parameters_type = LatentParameters
     tile_types = (Tile,)
     template = "latent_attention/main.py.jinja"
-    kernel_templates = tuple(f"latent_attention/{n}.py.jinja" for n in ("attention", "gluon", "projections"))
+    kernel_templates = tuple(
+        f"latent_attention/{n}.py.jinja" for n in ("attention", "gluon", "projections")
+    )
 
     def stages(self, parameters: LatentParameters) -> Sequence[Stage[Any]]:
         return [LatentStage(parameters)]
@@ -48,7 +50,15 @@ class LatentAttention(Family[LatentParameters]):
     ) -> Mapping[str, Any]:
         p, is_float32 = parameters, parameters.dtype.itemsize == 4
         bounds = {"pages": "len(latent_cache)", "entries": "page_table.shape[1]"}
-        attended = ("queries", "latent_cache", "rope_cache", *p.indices, "scales", "mixtures", "lses")
+        attended = (
+            "queries",
+            "latent_cache",
+            "rope_cache",
+            *p.indices,
+            "scales",
+            "mixtures",
+            "lses",
+        )
         return {
             "arguments": list(p.signature.arguments),
             "tensors": list(p.signature.tensors),
@@ -60,8 +70,6 @@ class LatentAttention(Family[LatentParameters]):
             "bounds": bounds if p.page_size else {"capacity": "latent_cache.shape[1]"},
             "block_heads": p.block_heads,
             "padded_nope_dim": max(next_power_of_two(p.nope_dim), 16),
-            "block_rank": min(p.kv_rank, 16 if is_float32 else 64),
-            "block_values": 16 if is_float32 else 32,
             "precision": ', input_precision="ieee"' * is_float32,
         }
 

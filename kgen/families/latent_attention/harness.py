@@ -21,6 +21,7 @@ class LatentHarness(attention.StepHarness):
     parameters: LatentParameters
     bench_sizes = ((1, 512), (16, 2048), (1, 32_768), (64, 4096))
     sample_sizes = ((1, 70), (5, 300), (33, 40))
+    racing_size = (40, 1000)
     normal_size = (2, 140)
     longest_tested = 150
 

@@ -16,7 +16,9 @@ class Tile:
     block_t: int = fields.power_of_two("Tokens in one step.", 16, 32)
     programs: int = fields.integer("For each multiprocessor, if rows are cut to get them.", 1, 4)
     most_splits: int = fields.integer("That a row is cut into.", 1, 512)
-    block_rows: int = fields.power_of_two("Rows that share a program's values' weights.", 1, 16)
+    block_rank: int = fields.power_of_two("Columns of the queries that a program makes.", 16, 128)
+    block_values: int = fields.power_of_two("Values of a head that a program makes.", 16, 64)
+    block_rows: int = fields.power_of_two("Rows that share that program's weights.", 1, 64)
     block_splits: int = fields.power_of_two("Splits of each that it mixes at once.", 1, 64)
     num_warps: int = num_warps_field()
     num_stages: int = fields.integer("Steps that are loaded at once.", 1, 6)
@@ -44,13 +46,19 @@ class LatentStage(Stage[Tile]):
         p, index = self._parameters, self.buckets.index(bucket)
         rows, splits = ((1, 32), (4, 8), (16, 2))[index]
         if p.dtype.itemsize == 4:  # without tensor cores, all operands lie in registers
-            return Tile(16, 1, 64, rows, 16 // rows, 8, 1, target.pdl)
-        tile = Tile(32 - p.page_size % 32, 1, 64, rows, splits, 4, 4, target.pdl)
+            return Tile(16, 1, 64, 16, 16, rows, 16 // rows, 8, 1, target.pdl)
+        tile = Tile(
+            32 - p.page_size % 32, 1, 64, min(p.kv_rank, 64), 32, rows, splits, 4, 4, target.pdl
+        )
         if p.block_heads == 32 and bucket == self.buckets[-1]:
             tile = replace(tile, block_t=16, programs=2, num_stages=3)
         while self.why_invalid(tile, target) and tile.num_stages > 1:
             tile = replace(tile, num_stages=tile.num_stages - 1)
-        return tile
+        with_gluon = replace(tile, gluon=True)
+        if bucket == self.buckets[-1]:  # so that the projections take one wave
+            blocks = {"block_rank": min(p.kv_rank, 128), "block_values": 64}
+            with_gluon = replace(with_gluon, block_rows=64, block_splits=1, **blocks)
+        return tile if self.why_invalid(with_gluon, target) else with_gluon
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[Tile]:
         usual = self.heuristic(target, bucket)
@@ -58,10 +66,15 @@ class LatentStage(Stage[Tile]):
             for most, at_once in product((16, 32, 64, 128), (16, 32, 64)):
                 if most // 2 <= at_once <= most:
                     yield replace(usual, most_splits=most, block_splits=at_once)
+        elif self._parameters.dtype.itemsize == 2:
+            shapes = ((4, 8), (8, 8)) if bucket.limit != (None, None) else ((32, 2), (64, 1))
+            for (rows, splits), values in product(shapes, (32, 64)):
+                yield replace(usual, block_values=values, block_rows=rows, block_splits=splits)
+        plain = replace(usual, gluon=False)
         for programs, stages, warps in product((1, 2), (3, 4, 5), {4, usual.num_warps}):
             if programs == 1 or stages == 3:
-                yield replace(usual, programs=programs, num_stages=stages, num_warps=warps)
-        yield replace(usual, block_t=16, programs=2, num_stages=3, num_warps=4)
+                yield replace(plain, programs=programs, num_stages=stages, num_warps=warps)
+        yield replace(plain, block_t=16, programs=2, num_stages=3, num_warps=4)
 
     def why_invalid(self, tile: Tile, target: Target) -> str | None:
         p = self._parameters
@@ -70,10 +83,14 @@ class LatentStage(Stage[Tile]):
         is_wide = min(p.kv_rank, p.rope_dim) >= 64 and p.page_size % 64 == 0
         if tile.gluon and not (is_wide and p.dtype.itemsize == 2):
             return "gluon needs 16 bits, and a kv_rank, a rope_dim and a page_size that 64 divides"
+        if tile.block_rank > p.kv_rank:
+            return f"block_rank is at most kv_rank, {p.kv_rank}"
         if not 16 <= tile.block_rows * tile.block_splits <= 64:
             return "block_rows * block_splits must be from 16 to 64"
         # Without a pipeline, the queries pass through before the first block does.
         rows = tile.block_t * max(tile.num_stages - 1, 1) + p.block_heads * (tile.num_stages > 1)
-        if (needed := rows * (p.kv_rank + p.rope_dim) * p.dtype.itemsize) > target.shared_memory:
+        mixed = tile.block_values + tile.block_rows * tile.block_splits
+        elements = max(rows * (p.kv_rank + p.rope_dim), mixed * p.kv_rank)
+        if (needed := elements * p.dtype.itemsize) > target.shared_memory:
             return f"it needs {needed:,} B of shared memory, of {target.shared_memory:,}"
         return super().why_invalid(tile, target)

@@ -83,7 +83,7 @@ class MoeHarness(SignatureHarness):
         super().__init__(parameters, [parameters.signature])
         self.layout_size = max(parameters.gemv_tokens, 1) + 1
         self.sample_sizes = (1, 17, parameters.tokens_for(50))
-        self.racing_size = parameters.tokens_for(320)  # whose last tiles have either height
+        self.racing_size = parameters.tokens_for(288)  # whose last tiles differ in height
 
     def reference(self) -> Implementation:
         return Reference(self.parameters)
@@ -167,8 +167,9 @@ class MoeHarness(SignatureHarness):
                 two = wide.but(alternatives={"order": 1})
                 yield self.case(f"{name}, two orders", two, as_size=size)
         yield self.case("many tokens", self.recipe(4099), reach=Reach.GPU)
-        uneven = self.recipe(self.racing_size)
-        yield self.case("tiles of every height", uneven, reach=Reach.GPU, as_size=2**30)
+        for pairs in (140, 270, 320, 400):  # so that last tiles have every height
+            uneven, name = self.recipe(p.tokens_for(pairs)), f"about {pairs} pairs for each expert"
+            yield self.case(name, uneven, reach=Reach.GPU, as_size=2**30)
 
     def own_promises(self) -> Iterator[Promise]:
         """A call has at most 2^30 pairs, so narrower rows never get that far."""

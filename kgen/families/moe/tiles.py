@@ -89,16 +89,12 @@ class GemvStage(_Projection, Stage[GemvTile]):
 
 class GroupedStage(_Projection, Stage[GroupedTile]):
     tile_type = GroupedTile
-    templates = (
-        "moe/grouped.py.jinja",
-        "moe/blocks.py.jinja",
-        "moe/gluon.py.jinja",
-        "quantized/gluon.py.jinja",
-    )
 
     def __init__(self, parameters: MoeParameters, projection: str) -> None:
         super().__init__(parameters, projection)
         self.name, tokens = projection, parameters.tokens_for
+        gluon = ("moe/gluon.py.jinja", "quantized/gluon.py.jinja") if parameters.scheme else ()
+        self.templates = ("moe/grouped.py.jinja", "moe/blocks.py.jinja", *gluon)
         # Each ends where the fuller experts would start to need a second tile.
         self._heights = {
             Bucket(tokens(8), (max(tokens(1), parameters.gemv_tokens + 1), tokens(8))): 16,

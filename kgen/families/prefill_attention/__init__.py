@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from kgen.families.prefill_attention.parameters import PrefillParameters
-from kgen.families.prefill_attention.tiles import PrefillStage, Tile
+from kgen.families.prefill_attention.tiles import GLUON_DESIGNS, PrefillStage, Tile
 from kgen.kit.family import Family, Stage
 from kgen.kit.signature import Signature
 
@@ -47,8 +47,7 @@ class PrefillAttention(Family[PrefillParameters]):
         return {
             "group": p.group,
             "gluon": any(tile.gluon for tile in tiles["attention"]),
-            "warp_groups": 3 if p.head_dim == 64 else 2,
-            "gluon_t": 64 if p.head_dim == 256 else 128,
+            "design": GLUON_DESIGNS.get(p.head_dim),
             "padded_dim": p.padded_dim,
             "pieces": p.padded_dim // p.value_block,
             "arguments": list(p.signature.arguments),

@@ -25,6 +25,7 @@ class PrefillHarness(attention.AttentionHarness):
     parameters: PrefillParameters
     bench_sizes = ((16, 512), (4, 2048), (1, 8192))
     sample_sizes = ((1, 5), (3, 40), (2, 130))
+    racing_size = (3, 700)
     normal_size = (2, 40)
     value_size = (2, 4)
     layout_size = (2, 3)

@@ -20,6 +20,27 @@ class Tile:
     gluon: bool = gluon_field()
 
 
+@dataclass(frozen=True)
+class GluonDesign:
+    warp_groups: int  # that attend
+    registers: int  # in a thread of those
+    stages: int
+    programs: int = 1  # on a multiprocessor
+
+    @property
+    def maxnreg(self) -> int:
+        """The loading warp takes the registers of a whole warp group."""
+        return 512 // (self.programs * (self.warp_groups + 1)) // 8 * 8
+
+
+# By head_dim. Narrow heads have more softmax for each product, so more warp groups must overlap.
+GLUON_DESIGNS = {
+    64: GluonDesign(2, 104, 3, programs=2),
+    128: GluonDesign(3, 160, 3),
+    256: GluonDesign(2, 240, 2),
+}
+
+
 class PrefillStage(Stage[Tile]):
     """A size is the sequences, and the tokens of each."""
 
@@ -31,6 +52,11 @@ class PrefillStage(Stage[Tile]):
         self._parameters = parameters
 
     def heuristic(self, target: Target, bucket: Bucket) -> Tile:
+        tile = self._plain(target)
+        with_gluon = replace(tile, gluon=True)
+        return tile if self.why_invalid(with_gluon, target) else with_gluon
+
+    def _plain(self, target: Target) -> Tile:
         p = self._parameters
         tile = Tile(64, min(p.page_size, 64 if p.padded_dim <= 128 else 32), 4, 3)
         if target.architecture == "sm_90":  # a page's number takes half of the stages
@@ -53,9 +79,9 @@ class PrefillStage(Stage[Tile]):
         p = self._parameters
         if tile.block_t > p.page_size:
             return f"block_t is at most page_size, {p.page_size}"
-        is_usual = p.head_dim in (64, 128, 256) and p.page_size >= 128 and p.dtype.itemsize == 2
+        is_usual = p.head_dim in GLUON_DESIGNS and p.page_size >= 64 and p.dtype.itemsize == 2
         if tile.gluon and not is_usual:
-            return "gluon needs 16 bits, a head_dim of 64, 128 or 256, and pages of 128 or more"
+            return "gluon needs 16 bits, a head_dim of 64, 128 or 256, and pages of 64 or more"
         keys = tile.block_t * (tile.num_stages // 2 + 1)
         elements = (keys + tile.block_m) * p.padded_dim + keys * p.value_block
         if (needed := elements * p.dtype.itemsize) > target.shared_memory:
