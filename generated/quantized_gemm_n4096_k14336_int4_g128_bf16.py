@@ -26,7 +26,7 @@
 # fp8_activations = false
 # fp8_input = false
 # fp8_output = false
-# checksum = "3ce7d724ddf2e610"
+# checksum = "75035c97e0b8f83f"
 # ///
 """A linear layer from 14336 to 4096 features, with int4 weights.
 
@@ -169,10 +169,15 @@ def _indices(ROWS: tl.constexpr, COLUMNS: tl.constexpr, LAYOUT: tl.constexpr):
 
 
 @gluon.jit
+def _zero_sums(WIDTH: tl.constexpr):
+    return gl.zeros((64, WIDTH), gl.float32, _sums_layout(WIDTH))
+
+
+@gluon.jit
 def _split_columns(block, WIDTH: tl.constexpr):
     """Into blocks of at most this width, from left to right. No value leaves its thread."""
     blocks = (block,)
-    for _ in gl.static_range(3):
+    for _ in gl.static_range(4):
         if blocks[0].shape[1] > WIDTH:
             halves = ()
             for index in gl.static_range(len(blocks)):
@@ -817,9 +822,11 @@ def _factor_indices(GROUP: tl.constexpr):
 
 
 @gluon.jit
-def _packed_buffers(WRITERS: tl.constexpr):
-    """A ring of five steps, each with 64 columns of the tokens and of the weights."""
-    tokens, weights = _matrices(gl.bfloat16, 5, 256, 64), _matrices(gl.int32, 5, 128, 8)
+def _packed_buffers(WRITERS: tl.constexpr, HEIGHTS: tl.constexpr):
+    """A ring of five steps, each with 64 columns of the weights and of some blocks of tokens."""
+    tokens, weights = (), _matrices(gl.int32, 5, 128, 8)
+    for block in gl.static_range(len(HEIGHTS)):
+        tokens += (_matrices(gl.bfloat16, 5, HEIGHTS[block], 64),)
     return tokens, weights, _ring(5, WRITERS, 2)
 
 
@@ -864,30 +871,42 @@ def _unpacked_operand(buffer, factors, HEIGHT: tl.constexpr):
 
 
 @gluon.jit
+def _start_dots(left, tokens, slot, sums, HEIGHTS: tl.constexpr):
+    """One for each block of tokens. They share the unpacked weights."""
+    started = ()
+    for block in gl.static_range(len(sums)):
+        own = gl.convert_layout(left, _operand_layout(HEIGHTS[block]), assert_trivial=True)
+        right = tokens[block].index(slot).slice(0, HEIGHTS[block]).permute((1, 0))
+        started += (hopper.warpgroup_mma(own, right, sums[block], is_async=True),)
+    return started
+
+
+@gluon.jit
 def _unpacking_steps(
     buffers, step, factor_ptrs,
-    HALF: tl.constexpr, HEIGHT: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr,
+    HALF: tl.constexpr, HEIGHTS: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
-    """One half of a tile's weights times its tokens, and the step that follows.
+    """One half of a tile's weights times each block of its tokens, and the step that follows.
 
     The second of each two steps is unpacked during the first's dots.
     With a dot in flight across the loop's end, ptxas would wait after every matrix instruction.
     """
     tokens, weights, ring = buffers
-    sums = gl.zeros((64, HEIGHT), gl.float32, _sums_layout(HEIGHT))
-    ahead = _two_steps_factors(factor_ptrs, 0, K, GROUP)
+    sums, ahead = (), _two_steps_factors(factor_ptrs, 0, K, GROUP)
+    for block in gl.static_range(len(HEIGHTS)):
+        sums += (_zero_sums(HEIGHTS[block]),)
     for k in range(0, K, 128):
         factors, ahead, operands = ahead, _two_steps_factors(factor_ptrs, k + 128, K, GROUP), ()
+        started = sums
         for index in gl.static_range(2):
             slot = _receive(ring, step + index)
             packed = weights.index(slot).slice(64 * HALF, 64)
-            left = _unpacked_operand(packed, factors[index], HEIGHT)
-            right = tokens.index(slot).slice(0, HEIGHT).permute((1, 0))
-            sums = hopper.warpgroup_mma(left, right, sums, is_async=True)
+            left = _unpacked_operand(packed, factors[index], HEIGHTS[0])
+            started = _start_dots(left, tokens, slot, started, HEIGHTS)
             operands += (left,)
-        hopper.warpgroup_mma_wait(1, (operands[0],))  # which keeps its registers until then
+        hopper.warpgroup_mma_wait(len(sums), operands[:1])  # which holds those registers
         _release(ring, step)
-        sums, _ = hopper.warpgroup_mma_wait(0, (sums, operands[1]))
+        sums = hopper.warpgroup_mma_wait(0, started + operands[1:])[:-1]
         _release(ring, step + 1)
         step += 2
     return sums, step
@@ -911,7 +930,7 @@ def _loader(a_tma, B, rows, buffers, PARTS: tl.constexpr):
         for k in range(0, gl.cdiv(K, 128) * 128, 64):
             slot, full = _acquire(ring, step)
             mbarrier.expect(full, a_tma.block_type.nbytes)
-            _tma_load(a_tma, [first, k], full, tokens.index(slot))
+            _tma_load(a_tma, [first, k], full, tokens[0].index(slot))
             _copy_weights(weights.index(slot), row_ptrs, k, K)
             async_copy.mbarrier_arrive(full, increment_count=False)
             step += 1
@@ -938,7 +957,8 @@ def _multiplier(work, HALF: tl.constexpr, PARTS: tl.constexpr):
         for tensor in gl.static_range(1, 2):
             pointer, row = _weight_rows(B[tensor], span, index, PARTS)
             factor_ptrs += (pointer + row * GROUPS,)
-        sums, step = _unpacking_steps(buffers, step, factor_ptrs, HALF, 256, K, GROUP)
+        blocks, step = _unpacking_steps(buffers, step, factor_ptrs, HALF, (256,), K, GROUP)
+        sums = blocks[0]
         span = Span(span.part, span.row + 64 * HALF, span.rows, span.column)
         _finish_tokens(sums, epilogue, first, (row0, rows), span, PARTS)
 
@@ -952,7 +972,7 @@ def gluon_kernel(
     """`gemm_kernel` for many rows on Hopper. One warp group loads, and two unpack and multiply."""
     B = ((b0_ptr, b1_ptr, b2_ptr), (scales0_ptr, scales1_ptr, scales2_ptr))
     epilogue = ((out_ptr, out_strides),)
-    buffers = _packed_buffers(128 + 1)  # each thread that copies weights, and TMA
+    buffers = _packed_buffers(128 + 1, (256,))  # each thread that copies weights, and TMA
     if PDL:
         tl.extra.cuda.gdc_wait()
     work = (B, epilogue, rows, buffers)

@@ -15,7 +15,7 @@
 # gate = "output"
 # bias = false
 # eps = 1e-05
-# checksum = "f95d34f19a266ecb"
+# checksum = "ade99e8539875233"
 # ///
 """The outgoing triangle multiplicative update, with 128 hidden channels.
 
@@ -204,10 +204,16 @@ def _barriers(COUNT: tl.constexpr, ARRIVALS: tl.constexpr):
 
 
 @gluon.jit
-def _store_block(descriptor, place, buffer):
-    """Start to copy a buffer to memory, once all the warps have written it."""
+def _publish():
+    """Let TMA and the tensor cores see what all the warps have written to shared memory."""
     hopper.fence_async_shared()
     _sync_warps()
+
+
+@gluon.jit
+def _store_block(descriptor, place, buffer):
+    """Start to copy a buffer to memory."""
+    _publish()
     _tma_store(descriptor, place, buffer)
 
 

@@ -14,7 +14,7 @@
 # gate = "hidden"
 # bias = false
 # eps = 1e-05
-# checksum = "4245069aba1757ad"
+# checksum = "e3c10c2685fc1a2c"
 # ///
 """The outgoing triangle multiplicative update, with 128 hidden channels.
 
@@ -209,10 +209,16 @@ def _barriers(COUNT: tl.constexpr, ARRIVALS: tl.constexpr):
 
 
 @gluon.jit
-def _store_block(descriptor, place, buffer):
-    """Start to copy a buffer to memory, once all the warps have written it."""
+def _publish():
+    """Let TMA and the tensor cores see what all the warps have written to shared memory."""
     hopper.fence_async_shared()
     _sync_warps()
+
+
+@gluon.jit
+def _store_block(descriptor, place, buffer):
+    """Start to copy a buffer to memory."""
+    _publish()
     _tma_store(descriptor, place, buffer)
 
 

@@ -123,7 +123,7 @@ def test_a_backward_pass_takes_none_of_its_names(dim, gate, write_kernel):
 def test_only_large_products_and_full_experts_take_it():
     assert takes_gluon(PRODUCT | {"weights": "int4", "n": 4096}) == [False] * 6 + [True]
     assert not any(takes_gluon(PRODUCT | {"weights": "int4"}))
-    assert takes_gluon(LAYER | {"weights": "int4"}) == [False] * 4 + [True]
+    assert takes_gluon(LAYER | {"weights": "int4"}) == [False] * 3 + [True]
     assert not any(takes_gluon(LAYER))
 
 

@@ -15,6 +15,7 @@ import torch
 import triton
 from quantized import BLOCKS, DOWN, scaled_mm
 
+from kgen.bench import measure
 from kgen.codegen import render
 from kgen.kit.tensors import Tensors
 from kgen.runtime import loader, timing
@@ -25,6 +26,9 @@ ROUNDS = 11
 PRODUCT = {"family": "quantized_gemm", **DOWN}
 QWEN = {"family": "moe", "hidden_size": 2048, "intermediate_size": 768, "experts": 128, "top_k": 8}
 ALPHAFOLD = {"family": "trimul", "dtype": "bf16", "gate": "output"}
+LATENT = {"family": "latent_attention", "page_size": 128, "early_loads": True}
+GLM = LATENT | {"heads": 20, "nope_dim": 192, "value_dim": 256}
+PREFILL = {"family": "prefill_attention", "kv_heads": 8}
 
 
 def load(entry):
@@ -88,6 +92,16 @@ def cuequivariance(harness, size, calls, buffers):
     return {"cuEquivariance": [partial(update, c.args[0], mask=c.args[1]) for c in calls]}
 
 
+def torch_attention(harness, size, calls, buffers):
+    return {"torch": buffers.calls(*harness.peers().values())}
+
+
+def memory_limit(harness, size, calls, buffers):
+    floor = harness.workload(size).bytes_moved / measure.limits().bytes_per_us
+    print(f"  {size}: the memory's limit {floor:.1f} us")
+    return {}
+
+
 def gpu_mode():
     """The competition's seven benchmarks through its entry point, on its clock."""
     rows = []
@@ -105,7 +119,8 @@ def gpu_mode():
     print("  geometric mean:", means)
 
 
-ROWS, TOKENS, RESIDUES = (1024, 8192), (4096, 16_384), (384, 1024)
+ROWS, TOKENS, RESIDUES = (1024, 8192), (2048, 4096, 16_384), (384, 1024)
+STEPS, PROMPTS = ((1, 8192), (16, 2048), (64, 4096)), ((16, 512), (1, 8192))
 FIGURES = {
     "trimul": partial(race, ALPHAFOLD, RESIDUES, cuequivariance),
     "trimul_incoming": partial(race, ALPHAFOLD | {"direction": "incoming"}, RESIDUES),
@@ -121,6 +136,16 @@ FIGURES = {
         race, QWEN | {"weights": "fp8", "scale_rows": 128}, TOKENS, unquantized_experts
     ),
     "experts_mxfp4": partial(race, QWEN | {"weights": "mxfp4"}, TOKENS, unquantized_experts),
+    "latent_16": partial(race, LATENT | {"heads": 16}, STEPS, memory_limit),
+    "latent_20": partial(race, GLM, STEPS, memory_limit),
+    "latent_128": partial(race, LATENT | {"heads": 128}, STEPS, memory_limit),
+    "prefill_64": partial(race, PREFILL | {"heads": 64, "head_dim": 64}, PROMPTS, torch_attention),
+    "prefill_128": partial(
+        race, PREFILL | {"heads": 32, "head_dim": 128}, PROMPTS, torch_attention
+    ),
+    "prefill_256": partial(
+        race, PREFILL | {"heads": 16, "head_dim": 256}, PROMPTS, torch_attention
+    ),
 }
 
 if __name__ == "__main__":

@@ -56,8 +56,8 @@ class LatentStage(Stage[Tile]):
             tile = replace(tile, num_stages=tile.num_stages - 1)
         with_gluon = replace(tile, gluon=True)
         if bucket == self.buckets[-1]:  # so that the projections take one wave
-            blocks = {"block_rank": min(p.kv_rank, 128), "block_values": 64}
-            with_gluon = replace(with_gluon, block_rows=64, block_splits=1, **blocks)
+            with_gluon = replace(with_gluon, block_rank=min(p.kv_rank, 128), block_values=64)
+            with_gluon = replace(with_gluon, block_rows=64, block_splits=1)
         return tile if self.why_invalid(with_gluon, target) else with_gluon
 
     def candidates(self, target: Target, bucket: Bucket) -> Iterator[Tile]:

@@ -167,7 +167,7 @@ class MoeHarness(SignatureHarness):
                 two = wide.but(alternatives={"order": 1})
                 yield self.case(f"{name}, two orders", two, as_size=size)
         yield self.case("many tokens", self.recipe(4099), reach=Reach.GPU)
-        for pairs in (140, 270, 320, 400):  # so that last tiles have every height
+        for pairs in (140, 270, 330, 400):  # so that last tiles have every height
             uneven, name = self.recipe(p.tokens_for(pairs)), f"about {pairs} pairs for each expert"
             yield self.case(name, uneven, reach=Reach.GPU, as_size=2**30)
 

@@ -100,14 +100,8 @@ class GroupedStage(_Projection, Stage[GroupedTile]):
             Bucket(tokens(8), (max(tokens(1), parameters.gemv_tokens + 1), tokens(8))): 16,
             Bucket(tokens(20), (tokens(16),)): 32,
             Bucket(tokens(48), (tokens(40),)): 64,
+            Bucket(None, (tokens(256),)): 128,
         }
-        if parameters.scheme and parameters.scheme.in_words:
-            # Their plain kernels keep up with the Gluon one until an expert has several tiles.
-            last = Bucket(None, (tokens(1024),))
-            self._heights[Bucket(tokens(384), (tokens(256),), cut_from=last)] = 128
-        else:
-            last = Bucket(None, (tokens(256),))
-        self._heights[last] = 128
         self.buckets = tuple(self._heights)
 
     def heuristic(self, target: Target, bucket: Bucket) -> GroupedTile:
