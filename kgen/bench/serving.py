@@ -33,6 +33,8 @@ def serve(job: ServingJob) -> Iterator[Served]:
     engine = _vllm(job) if job.engine == VLLM else _transformers(job)
     vocabulary = building.build(job.document, "meta").get_input_embeddings().num_embeddings
     for workload in job.workloads:
+        if workload in ("offline", "rollouts"):
+            _warm_up(engine, requests(workload, vocabulary), compiles=job.engine != TRANSFORMERS)
         yield Served(job.engine, workload, _measure(engine, workload, vocabulary))
 
 
@@ -47,8 +49,13 @@ def requests(workload: str, vocabulary: int) -> list[Request]:
     return [Request(prompts[row // 8], count) for row, count in enumerate(counts)]
 
 
+def _warm_up(engine: Engine, given: Sequence[Request], compiles: bool) -> None:
+    """Only the whole workload comes to every size of batch, each of which may have its kernels."""
+    engine(given if compiles else [each._replace(tokens=4) for each in given], _TEMPERATURE)
+
+
 def _measure(engine: Engine, workload: str, vocabulary: int) -> float:
-    """In the workload's unit. The first call compiles."""
+    """In the workload's unit. Of a single request, the first call compiles."""
 
     def milliseconds(length: int, tokens: int) -> float:
         rounds = ([Request(_prompt(vocabulary, length), tokens)] for _ in range(4))
@@ -58,7 +65,6 @@ def _measure(engine: Engine, workload: str, vocabulary: int) -> float:
         return (milliseconds(512, 1 + _TIMED_TOKENS) - milliseconds(512, 1)) / _TIMED_TOKENS
     if workload == "prompt":
         return milliseconds(8192, 1)
-    engine([each._replace(tokens=4) for each in requests(workload, vocabulary)], _TEMPERATURE)
     timed = requests(workload, vocabulary)
     return sum(each.tokens for each in timed) / _seconds(engine, timed, _TEMPERATURE)
 

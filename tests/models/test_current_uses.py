@@ -175,17 +175,29 @@ def test_a_compiled_model_keeps_the_kernels(name, current_model, device):
     torch.testing.assert_close(compiled(ids).logits, expected, rtol=1e-3, atol=1e-3)
 
 
+# With heads wide enough for Hopper's Gluon kernels.
+WIDE_HEADS = {
+    "glm4_moe_lite": dict.fromkeys(("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim"), 64)
+    | {"head_dim": 64, "v_head_dim": 128},
+    "gpt_oss": {"head_dim": 64},
+}
+
+
 @pytest.mark.gpu
 @pytest.mark.usefixtures("no_gradients")
-@pytest.mark.parametrize("name", CONFIGS)
-def test_bfloat16_is_as_near_float64_as_transformers_own(name, current_model, device):
+@pytest.mark.parametrize(
+    ("name", "rows", "sizes"),
+    [pytest.param(name, 1, {}, id=name) for name in CONFIGS]
+    + [pytest.param(n, r, s, id=f"wide {n} {r}") for n, s in WIDE_HEADS.items() for r in (1, 2)],
+)
+def test_bfloat16_is_as_near_float64_as_transformers_own(name, rows, sizes, current_model, device):
     """By the median token, since either may round a router's near tie the other way."""
-    model = current_model(name, torch.bfloat16)
-    text = torch.randint(1, 96, (1, 200), device=device)
+    model = current_model(name, torch.bfloat16, **sizes)
+    text = torch.randint(1, 96, (rows, 200), device=device)
 
     def logits(each):
         def follow(input_ids, scores):
-            return torch.zeros_like(scores).index_fill(1, text[0, input_ids.shape[1]][None], 1)
+            return torch.zeros_like(scores).scatter(1, text[:, input_ids.shape[1], None], 1)
 
         options = GREEDY | EVERYTHING | {"max_new_tokens": 130, "logits_processor": [follow]}
         return torch.cat(each.generate(text[:, :70], **options).logits)
