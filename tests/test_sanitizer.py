@@ -25,7 +25,8 @@ from kgen.kit.tensors import Tensors
 
 for path in map(Path, sys.argv[3:]):
     spec, module = header.read(path), loader.load_file(path)
-    if sys.argv[2] == "racecheck":  # it reports every Gluon kernel, as the last test shows
+    # It reports every kernel with specialized warps, as the last test shows.
+    if sys.argv[2] == "racecheck" and "warp_specialize" in path.read_text():
         module._RUNS_GLUON = False
     harness = spec.family.harness(spec.parameters)
     harness = harness.with_gradients() or harness
@@ -86,6 +87,11 @@ def test_the_kernels_of_many_sequences_are_clean(tool, write_kernel):
 
 
 @both_tools
+def test_latent_attention_is_clean(tool, write_kernel):
+    assert_clean(tool, [write_kernel("latent_attention", heads=20, page_size=64).path], samples=3)
+
+
+@both_tools
 def test_a_streamed_trimul_is_clean(tool, write_kernel):
     assert_clean(tool, [write_kernel("trimul", dim=384).path], samples=2)
 
@@ -119,7 +125,6 @@ def test_the_gluon_kernels_keep_to_their_memory(write_kernel):
         write("quantized_gemm", **product, weights="int4"),
         write("quantized_gemm", **product, weights="fp8", scale_rows=128, fp8_activations=True),
         write("moe", **experts, weights="mxfp4"),
-        write("latent_attention", heads=20, page_size=64),
         write("prefill_attention", heads=10, kv_heads=2, head_dim=128),
     ]
     assert_clean("memcheck", [kernel.path for kernel in kernels], samples=3)

@@ -35,7 +35,7 @@ INSTRUCTIONS = {
 SIZES = {
     "gemm": (1, 64, 2048),
     "quantized_gemm": (1, 16, 1024),
-    "moe": (1, 16, 4096, 16_384),
+    "moe": (1, 16, 4096),
     "linear_cross_entropy": (512,),
     "gated_delta_net": (1, (1, 8192), (16, 512)),
     "trimul": (384,),
@@ -69,6 +69,8 @@ def count(name):
                 seen.add(kernel)
                 found = {n: len(re.findall(i, kernel.asm["ptx"])) for n, i in INSTRUCTIONS.items()}
                 spilled = {"spilled bytes": compiler.resources(kernel).spilled}
+                if "gluon" in kernel.name:  # short of registers, ptxas waits after every wgmma
+                    found["waits for dots"] = kernel.asm["sass"].count("WARPGROUP.DEPBAR")
                 yield f"{name}, size {size}, launch {place}: {kernel.name}", spilled | found
 
 

@@ -58,6 +58,8 @@ class PrefillHarness(attention.AttentionHarness):
         for window in (1, 30, 200):
             yield self.case(f"a window of {window}", mixed.but(scalars={"window": window}))
         yield self.case("a soft cap", self.recipe((2, 5)).but(scalars={"soft_cap": 1.5}))
+        for name, scale in (("a scale of zero", 0.0), ("a negative scale", -0.1)):
+            yield self.case(name, self.recipe((2, 5)).but(scalars={"sm_scale": scale}))
         many = self._with([(row % 3, row % 65 == 0) for row in range(131)])
         yield self.case("more sequences than are searched at once", many, compiled=False)
         unwritten = dict.fromkeys(("k_cache", "v_cache"), attention.nan_from(9))
