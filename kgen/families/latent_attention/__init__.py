@@ -50,19 +50,11 @@ class LatentAttention(Family[LatentParameters]):
     ) -> Mapping[str, Any]:
         p, is_float32 = parameters, parameters.dtype.itemsize == 4
         bounds = {"pages": "len(latent_cache)", "entries": "page_table.shape[1]"}
-        attended = (
-            "queries",
-            "latent_cache",
-            "rope_cache",
-            *p.indices,
-            "scales",
-            "mixtures",
-            "lses",
-        )
+        read = ("queries", "latent_cache", "rope_cache", *p.indices, "scales")
         return {
             "arguments": list(p.signature.arguments),
             "tensors": list(p.signature.tensors),
-            "attention_pointers": [f"{name}_ptr" for name in attended],
+            "attention_pointers": [f"{name}_ptr" for name in (*read, "mixtures", "lses")],
             "lora_tensors": ["A", "B"] * bool(p.lora_rank),
             "lora_scalars": ["lora_scale"] * bool(p.lora_rank),
             "gluon": any(tile.gluon for tile in tiles["attention"]),

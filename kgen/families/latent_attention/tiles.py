@@ -47,9 +47,8 @@ class LatentStage(Stage[Tile]):
         rows, splits = ((1, 32), (4, 8), (16, 2))[index]
         if p.dtype.itemsize == 4:  # without tensor cores, all operands lie in registers
             return Tile(16, 1, 64, 16, 16, rows, 16 // rows, 8, 1, target.pdl)
-        tile = Tile(
-            32 - p.page_size % 32, 1, 64, min(p.kv_rank, 64), 32, rows, splits, 4, 4, target.pdl
-        )
+        block_t, block_rank = 32 - p.page_size % 32, min(p.kv_rank, 64)
+        tile = Tile(block_t, 1, 64, block_rank, 32, rows, splits, 4, 4, target.pdl)
         if p.block_heads == 32 and bucket == self.buckets[-1]:
             tile = replace(tile, block_t=16, programs=2, num_stages=3)
         while self.why_invalid(tile, target) and tile.num_stages > 1:
@@ -67,7 +66,7 @@ class LatentStage(Stage[Tile]):
                 if most // 2 <= at_once <= most:
                     yield replace(usual, most_splits=most, block_splits=at_once)
         elif self._parameters.dtype.itemsize == 2:
-            shapes = ((4, 8), (8, 8)) if bucket.limit != (None, None) else ((32, 2), (64, 1))
+            shapes = ((4, 8), (8, 8)) if bucket == self.buckets[1] else ((32, 2), (64, 1))
             for (rows, splits), values in product(shapes, (32, 64)):
                 yield replace(usual, block_values=values, block_rows=rows, block_splits=splits)
         plain = replace(usual, gluon=False)
