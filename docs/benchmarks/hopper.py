@@ -119,7 +119,7 @@ def gpu_mode():
     print("  geometric mean:", means)
 
 
-ROWS, TOKENS, RESIDUES = (1024, 8192), (2048, 4096, 16_384), (384, 1024)
+ROWS, TOKENS, RESIDUES = (1024, 8192), (2048, 3072, 4096, 6144, 16_384), (384, 1024)
 STEPS, PROMPTS = ((1, 8192), (16, 2048), (64, 4096)), ((16, 512), (1, 8192))
 FIGURES = {
     "trimul": partial(race, ALPHAFOLD, RESIDUES, cuequivariance),
