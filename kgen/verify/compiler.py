@@ -82,6 +82,15 @@ def fault(kernel: Any, gpu: Target, early_pointers: Collection[str] = ()) -> str
     return waiting.fault(code, early_pointers) if is_dependent else None
 
 
+def dumped(kernel: Any, option: str) -> str:
+    """What cuobjdump prints of an NVIDIA kernel."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
+        return subprocess.check_output(command, text=True)
+
+
 @lru_cache(maxsize=64)  # many cases launch the same kernel
 def resources(kernel: Any) -> Resources:
     if "cubin" not in kernel.asm:
@@ -91,11 +100,7 @@ def resources(kernel: Any) -> Resources:
             "private_segment_fixed_size",
         )
     else:
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(kernel.asm["cubin"])
-            file.flush()
-            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-            report, registers, spilled = subprocess.check_output(command, text=True), "REG", "STACK"
+        report, registers, spilled = dumped(kernel, "-res-usage"), "REG", "STACK"
 
     def figure(name: str) -> int:
         return int(re.findall(rf"\b{name}:\s*(\d+)", report)[0])

@@ -9,9 +9,7 @@ import contextlib
 import json
 import os
 import re
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -72,17 +70,9 @@ def count(name):
                 found = {n: len(re.findall(i, kernel.asm["ptx"])) for n, i in INSTRUCTIONS.items()}
                 spilled = {"spilled bytes": compiler.resources(kernel).spilled}
                 if "gluon" in kernel.name:  # short of registers, ptxas waits after every wgmma
-                    found["waits for dots"] = disassembled(kernel).count("WARPGROUP.DEPBAR")
+                    code = compiler.dumped(kernel, "-sass")  # Triton's own ends early before 3.8
+                    found["waits for dots"] = code.count("WARPGROUP.DEPBAR")
                 yield f"{name}, size {size}, launch {place}: {kernel.name}", spilled | found
-
-
-def disassembled(kernel):
-    """Triton's own `sass` ends after 64 KiB before 3.8."""
-    import triton
-
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        Path(file.name).write_bytes(kernel.asm["cubin"])
-        return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, file.name], text=True)
 
 
 @contextlib.contextmanager
